@@ -1,0 +1,172 @@
+"""`cachefs mount` and `cachefs unmount`: options in, a few lines out. The daemon does the work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cachefs.cli import options
+from cachefs.cli.output import say, say_json, warn
+from cachefs.errors import UsageError
+from cachefs.units import format_size
+
+if TYPE_CHECKING:
+    from cachefs.config import MountConfig
+
+_MAX_SERVERS = 64
+
+
+def _setting(flag: str, name: str | None = None, **details: Any) -> Callable[[Any], Any]:
+    """An option of `mount`. `--cache-dir` can also be given as CACHEFS_CACHE_DIR, and so on."""
+    variable = "CACHEFS_" + flag[2:].replace("-", "_").upper()
+    declarations = (flag, name) if name else (flag,)
+    return click.option(*declarations, envvar=variable, **details)
+
+
+@click.command(short_help="Show ORIGIN at MOUNT, through the cache.")
+@click.argument("origin", type=options.FOLDER)
+@click.argument("mountpoint", metavar="MOUNT", type=options.FOLDER)
+@_setting(
+    "--cache-dir",
+    type=options.FOLDER,
+    help="Where the cache is kept: a folder on an SSD.  [default: under ~/.cache/cachefs]",
+)
+@_setting(
+    "--size",
+    "size_bytes",
+    type=options.SIZE,
+    help="The most that the cache may take, like 200G.  [default: all but --min-free]",
+)
+@_setting(
+    "--min-free",
+    type=options.RESERVE,
+    metavar="SIZE|N%",
+    default="10%",
+    show_default=True,
+    help="Space to leave free on the cache's disk.",
+)
+@_setting(
+    "--ttl",
+    "ttl_s",
+    type=options.DURATION,
+    default="1h",
+    show_default=True,
+    help="How long a change made by another machine may go unseen; 0, or inf for immutable data.",
+)
+@_setting("--read-only", is_flag=True, help="Refuse writes.")
+@_setting("--allow-other", is_flag=True, help="Let other users, and containers, use the mount.")
+@_setting(
+    "--follow-symlinks", is_flag=True, help="Show and cache symlinks' targets in their place."
+)
+@_setting(
+    "--engine",
+    type=click.Choice(["direct", "fusepy"]),
+    default="direct",
+    show_default=True,
+    help="Speak to the kernel directly, or through libfuse 2 (slower).",
+)
+@_setting(
+    "--compress",
+    type=click.Choice(["auto", "off"]),
+    default="auto",
+    show_default=True,
+    help="Compress what shrinks.",
+)
+@_setting(
+    "--max-bandwidth",
+    "max_bandwidth_bytes_per_s",
+    type=options.RATE,
+    help="The most to fetch ahead from the origin each second, like 100M.",
+)
+@_setting("--foreground", is_flag=True, help="Stay until unmounted, and log to standard error.")
+@_setting("--metrics", type=options.ADDRESS, help="Serve Prometheus metrics here.")
+@_setting(
+    "--shared",
+    "shared_url",
+    metavar="URL",
+    help="A Redis server that machines share as a second cache. If the URL holds a password, set "
+    "CACHEFS_SHARED instead: other users can read a command line.",
+)
+@_setting(
+    "--shared-dataset",
+    metavar="NAME",
+    help="The origin's name in the shared cache, for machines that see it at different paths.",
+)
+@_setting(
+    "--servers",
+    type=click.IntRange(1, _MAX_SERVERS),
+    metavar="N",
+    help="Processes that answer the kernel.  [default: by the number of cores]",
+)
+@_setting("--block-size", "block_bytes", type=options.SIZE, hidden=True)
+@options.json_option
+def mount(as_json: bool, **settings: Any) -> int:
+    """Show the slow folder ORIGIN at MOUNT, through a cache on a local SSD.
+
+    MOUNT is an empty or new folder, or ORIGIN itself. It is not where the cache is kept: that is
+    --cache-dir. Each option can also be set in the environment, as CACHEFS_CACHE_DIR, CACHEFS_SIZE
+    and so on.
+
+    \b
+    Example:
+      cachefs mount /nas/imagenet /fast --cache-dir /ssd/cache --size 200G
+    """
+    from cachefs.daemon import launch
+    from cachefs.doctor import disks
+
+    config = build_config(**settings)
+    try:
+        origin_storage = disks.storage_of(config.origin)  # now: the mount may come to cover it
+    except OSError:
+        origin_storage = None
+
+    def announce(status: dict[str, Any]) -> None:
+        slow = disks.slow_cache_warning(status["cache_dir"], origin_storage)
+        warnings = [*status["warnings"], *([slow] if slow else [])]
+        if as_json:
+            say_json({**status, "warnings": warnings})
+        else:
+            used, limit = format_size(status["used_bytes"]), format_size(status["limit_bytes"])
+            say(f"Mounted {status['origin']} at {status['mountpoint']}.")
+            say(f"The cache is in {status['cache_dir']}; it holds {used} and may grow to {limit}.")
+        for warning in warnings:
+            warn(warning)
+
+    return launch.mount(config, announce)
+
+
+def build_config(
+    min_free: tuple[int, float], compress: str, block_bytes: int | None, **settings: Any
+) -> MountConfig:
+    from cachefs.config import DEFAULT_BLOCK_BYTES, MountConfig
+
+    if settings["shared_dataset"] and not settings["shared_url"]:
+        raise UsageError("--shared-dataset needs a server; add --shared URL or set CACHEFS_SHARED")
+    for name in ("origin", "mountpoint", "cache_dir"):
+        # No shell expands the ~ of `--cache-dir=~/x`, or of a line in a unit's configuration.
+        settings[name] = settings[name] and os.path.expanduser(settings[name])
+    return MountConfig(
+        min_free_bytes=min_free[0],
+        min_free_share=min_free[1],
+        compress=compress == "auto",
+        block_bytes=DEFAULT_BLOCK_BYTES if block_bytes is None else block_bytes,
+        **settings,
+    )
+
+
+@click.command(short_help="Stop a mount. Its cache is kept.")
+@click.argument("mountpoint", metavar="MOUNT", type=options.MOUNT)
+@click.option("--lazy", is_flag=True, help="Detach now, though in use; open files keep working.")
+def unmount(mountpoint: str, lazy: bool) -> None:
+    """Stop a mount, or clear a dead one, and wait for its daemon to exit. The cache is kept.
+
+    \b
+    Example:
+      cachefs unmount /fast
+    """
+    from cachefs.daemon.unmount import unmount as stop
+
+    stop(mountpoint, lazy)
