@@ -1,0 +1,193 @@
+"""The slow origin behaves like a folder, counts what it is asked, and fails when told to."""
+
+import errno
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tools import CHECKOUT
+from tools.slow_origin import SlowOrigin
+from tools.slow_origin.models import DISK_BYTES_PER_S, HALF_ROTATION_S, Disk, Network
+
+
+@pytest.fixture
+def backing(tmp_path):
+    folder = tmp_path / "backing"
+    (folder / "d").mkdir(parents=True)
+    for number in range(8):
+        (folder / "d" / str(number)).write_bytes(bytes([number]) * 8192)
+    return folder
+
+
+@pytest.fixture
+def slow(backing, tmp_path):
+    with SlowOrigin(backing, tmp_path / "slow", latency_s=0, trace=True) as origin:
+        yield origin
+    assert os.listdir(origin.path) == []
+
+
+def described(path):
+    st = os.lstat(path)
+    return st.st_ino, st.st_mode, st.st_nlink, st.st_size, st.st_uid, st.st_mtime_ns, st.st_ctime_ns
+
+
+def test_it_looks_like_its_backing(slow, backing):
+    for number in range(1500):
+        (backing / os.fsdecode(b"\xff\n%d" % number)).touch()
+    (backing / "link").symlink_to("d/1")
+    os.mkfifo(backing / "fifo")
+    names = os.listdir(backing)
+    assert os.listdir(slow.path) == names
+    assert [described(slow.path / n) for n in names] == [described(backing / n) for n in names]
+    assert (slow.path / "link").read_bytes() == b"\1" * 8192
+    assert os.statvfs(slow.path).f_blocks == os.statvfs(backing).f_blocks
+
+
+def test_changes_reach_the_backing(slow, backing):
+    new = slow.path / "new"
+    with new.open("w+b", buffering=0) as file:
+        file.write(b"x" * 3_000_000)
+        file.truncate(10)
+        os.posix_fallocate(file.fileno(), 0, 4096)
+        with mmap.mmap(file.fileno(), 4096) as mapped:
+            mapped[:2] = b"ab"
+        os.fsync(file.fileno())
+    new.chmod(0o640)
+    os.utime(new, ns=(1, 1_234_567_891))
+    os.setxattr(new, "user.a", b"1\0002")
+    (slow.path / "e").mkdir()
+    os.link(new, slow.path / "e/second")
+    new.unlink()
+    (slow.path / "e").rename(slow.path / "f")
+    (slow.path / "f/link").symlink_to("second")
+    for root in (backing, slow.path):
+        assert (root / "f/link").read_bytes() == (b"ab" + b"x" * 8).ljust(4096, b"\0")
+        st = (root / "f/second").stat()
+        assert (st.st_mode & 0o777, st.st_mtime_ns) == (0o640, 1_234_567_891)
+        assert os.listxattr(root / "f/second") == ["user.a"]
+        assert os.getxattr(root / "f/second", "user.a") == b"1\0002"
+    assert slow.counters()["write_bytes"] >= 3_000_000
+
+
+@pytest.mark.parametrize("behind_the_mount", [False, True])
+def test_an_open_file_outlives_its_name(slow, backing, behind_the_mount):
+    folder = (backing if behind_the_mount else slow.path) / "d"
+    with (slow.path / "d/0").open("rb", buffering=0) as file:
+        (folder / "1").rename(folder / "0")
+        assert file.read() == bytes(8192)
+        assert os.fstat(file.fileno()).st_nlink == 0
+        assert (slow.path / "d/0").read_bytes() == b"\1" * 8192
+
+
+def test_an_open_sees_changes_from_elsewhere(slow, backing):
+    assert len((slow.path / "d/0").read_bytes()) == 8192
+    (backing / "d/0").write_bytes(b"longer" * 5000)
+    assert (slow.path / "d/0").read_bytes() == b"longer" * 5000
+    (backing / "d/0").unlink()
+    with pytest.raises(FileNotFoundError):
+        (slow.path / "d/0").read_bytes()
+
+
+def test_every_read_is_counted(slow):
+    for _ in range(3):
+        (slow.path / "d/0").read_bytes()
+    counters = slow.counters()
+    assert (counters["open"], counters["read_bytes"]) == (3, 3 * 8192)
+    assert slow.trace().count(("open", "d/0")) == 3
+    slow.reset()
+    assert slow.counters()["calls"] == 0
+
+
+def test_a_failure_hits_only_its_path_and_only_so_often(slow):
+    slow.fail("open", errno.EIO, "d/1", times=1)
+    slow.fail("*", errno.ENOSPC, slow.path / "full")
+    assert (slow.path / "d/0").read_bytes()
+    with pytest.raises(OSError, match="Input/output"):
+        (slow.path / "d/1").read_bytes()
+    assert (slow.path / "d/1").read_bytes()
+    with pytest.raises(OSError, match="No space"):
+        (slow.path / "full").mkdir()
+    slow.heal()
+    (slow.path / "full").mkdir()
+    with pytest.raises(ValueError, match="no operation 'stat'"):
+        slow.fail("stat", errno.EIO)
+
+
+def test_lookups_in_one_folder_overlap(slow):
+    (slow.path / "d").stat()
+    slow.hold("lookup", "d")
+    with ThreadPoolExecutor(8) as pool:
+        sizes = pool.map(os.path.getsize, [slow.path / "d" / str(n) for n in range(8)])
+        slow.wait_held(8)
+        slow.release()
+        assert list(sizes) == [8192] * 8
+    assert slow.counters()["peak_concurrency"] == 8
+
+
+@pytest.mark.parametrize(("after", "expected"), [(False, b"n"), (True, b"\0")])
+def test_a_read_is_held_before_or_after_it_takes_effect(slow, backing, after, expected):
+    slow.hold("read", "d/0", after=after)
+    with ThreadPoolExecutor(1) as pool:
+        content = pool.submit((slow.path / "d/0").read_bytes)
+        assert slow.wait_held() == [("read", "d/0")]
+        (backing / "d/0").write_bytes(b"n" * 8192)
+        slow.release()
+        assert content.result() == expected * 8192
+
+
+def test_a_held_caller_can_be_killed(slow):
+    slow.hold("open")
+    with subprocess.Popen(["cat", slow.path / "d/0"]) as reader:
+        slow.wait_held()
+        reader.kill()
+        assert reader.wait(10) == -signal.SIGKILL
+
+
+def test_a_remount_ends_old_descriptors(slow):
+    fd = os.open(slow.path / "d", os.O_PATH)
+    slow.unmount()
+    assert os.listdir(slow.path) == []
+    slow.remount()
+    with pytest.raises(OSError, match="not connected"):
+        os.stat("0", dir_fd=fd)
+    os.close(fd)
+    assert (slow.path / "d/2").read_bytes() == b"\2" * 8192
+
+
+def test_the_command_serves_until_interrupted(backing, tmp_path):
+    command = [sys.executable, "-m", "tools.slow_origin", backing, tmp_path / "slow", "--disk"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=CHECKOUT, stdout=pipe, stderr=pipe) as process:
+        process.stderr.readline()
+        content = (tmp_path / "slow/d/3").read_bytes()
+        process.terminate()
+        assert json.load(process.stdout)["read_bytes"] == len(content) == 8192
+    assert not os.path.ismount(tmp_path / "slow")
+
+
+def test_calls_share_the_link_but_not_the_latency():
+    network = Network(latency_s=0.5, bytes_per_s=1000)
+    assert [network.due(0, size) for size in (0, 1000, 1000, 0)] == [0.5, 1.5, 2.5, 0.5]
+
+
+def test_the_arm_seeks_unless_files_come_in_inode_order(backing):
+    inodes = sorted(path.stat().st_ino for path in (backing / "d").iterdir())
+
+    def finish(order):
+        disk = Disk(str(backing))
+        return [disk.transfer(0, inode, 0, 8192, writing=False) for inode in order][-1]
+
+    assert finish(inodes) == pytest.approx(8 * 8192 / DISK_BYTES_PER_S)
+    assert finish(inodes[::-1]) > 7 * HALF_ROTATION_S
+
+
+def test_the_disk_reads_metadata_once(backing):
+    disk = Disk(str(backing))
+    assert disk.metadata(0, 7, listing=False) > HALF_ROTATION_S
+    assert disk.metadata(0, 8, listing=False) == 0
