@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,36 +18,11 @@ if TYPE_CHECKING:
 _MAX_SERVERS = 64
 
 
-def _setting(flag: str, name: str | None = None, **details: Any) -> Callable[[Any], Any]:
-    """An option of `mount`. `--cache-dir` can also be given as CACHEFS_CACHE_DIR, and so on."""
-    variable = "CACHEFS_" + flag[2:].replace("-", "_").upper()
-    declarations = (flag, name) if name else (flag,)
-    return click.option(*declarations, envvar=variable, **details)
-
-
 @click.command(short_help="Show ORIGIN at MOUNT, through the cache.")
 @click.argument("origin", type=options.FOLDER)
 @click.argument("mountpoint", metavar="MOUNT", type=options.FOLDER)
-@_setting(
-    "--cache-dir",
-    type=options.FOLDER,
-    help="Where the cache is kept: a folder on an SSD.  [default: under ~/.cache/cachefs]",
-)
-@_setting(
-    "--size",
-    "size_bytes",
-    type=options.SIZE,
-    help="The most that the cache may take, like 200G.  [default: all but --min-free]",
-)
-@_setting(
-    "--min-free",
-    type=options.RESERVE,
-    metavar="SIZE|N%",
-    default="10%",
-    show_default=True,
-    help="Space to leave free on the cache's disk.",
-)
-@_setting(
+@options.cache_options
+@click.option(
     "--ttl",
     "ttl_s",
     type=options.DURATION,
@@ -56,52 +30,52 @@ def _setting(flag: str, name: str | None = None, **details: Any) -> Callable[[An
     show_default=True,
     help="How long a change made by another machine may go unseen; 0, or inf for immutable data.",
 )
-@_setting("--read-only", is_flag=True, help="Refuse writes.")
-@_setting("--allow-other", is_flag=True, help="Let other users, and containers, use the mount.")
-@_setting(
+@click.option("--read-only", is_flag=True, help="Refuse writes.")
+@click.option("--allow-other", is_flag=True, help="Let other users, and containers, use the mount.")
+@click.option(
     "--follow-symlinks", is_flag=True, help="Show and cache symlinks' targets in their place."
 )
-@_setting(
+@click.option(
     "--engine",
     type=click.Choice(["direct", "fusepy"]),
     default="direct",
     show_default=True,
     help="Speak to the kernel directly, or through libfuse 2 (slower).",
 )
-@_setting(
+@click.option(
     "--compress",
     type=click.Choice(["auto", "off"]),
     default="auto",
     show_default=True,
     help="Compress what shrinks.",
 )
-@_setting(
+@click.option(
     "--max-bandwidth",
     "max_bandwidth_bytes_per_s",
     type=options.RATE,
     help="The most to fetch ahead from the origin each second, like 100M.",
 )
-@_setting("--foreground", is_flag=True, help="Stay until unmounted, and log to standard error.")
-@_setting("--metrics", type=options.ADDRESS, help="Serve Prometheus metrics here.")
-@_setting(
+@click.option("--foreground", is_flag=True, help="Stay until unmounted, and log to standard error.")
+@click.option("--metrics", type=options.ADDRESS, help="Serve Prometheus metrics here.")
+@click.option(
     "--shared",
     "shared_url",
     metavar="URL",
     help="A Redis server that machines share as a second cache. If the URL holds a password, set "
     "CACHEFS_SHARED instead: other users can read a command line.",
 )
-@_setting(
+@click.option(
     "--shared-dataset",
     metavar="NAME",
     help="The origin's name in the shared cache, for machines that see it at different paths.",
 )
-@_setting(
+@click.option(
     "--servers",
     type=click.IntRange(1, _MAX_SERVERS),
     metavar="N",
     help="Processes that answer the kernel.  [default: by the number of cores]",
 )
-@_setting("--block-size", "block_bytes", type=options.SIZE, hidden=True)
+@click.option("--block-size", "block_bytes", type=options.SIZE, hidden=True)
 @options.json_option
 def mount(as_json: bool, **settings: Any) -> int:
     """Show the slow folder ORIGIN at MOUNT, through a cache on a local SSD.
@@ -118,6 +92,8 @@ def mount(as_json: bool, **settings: Any) -> int:
     from cachefs.doctor import disks
 
     config = build_config(**settings)
+    if _password_on_command_line(config.shared_url):
+        warn("other users can read the password in a command line; set CACHEFS_SHARED instead")
     try:
         origin_storage = disks.storage_of(config.origin)  # now: the mount may come to cover it
     except OSError:
@@ -138,6 +114,12 @@ def mount(as_json: bool, **settings: Any) -> int:
     return launch.mount(config, announce)
 
 
+def _password_on_command_line(url: str | None) -> bool:
+    if not url or not ("@" in url or "password=" in url):
+        return False
+    return any(url in argument for argument in sys.argv)
+
+
 def build_config(
     min_free: tuple[int, float], compress: str, block_bytes: int | None, **settings: Any
 ) -> MountConfig:
@@ -145,9 +127,6 @@ def build_config(
 
     if settings["shared_dataset"] and not settings["shared_url"]:
         raise UsageError("--shared-dataset needs a server; add --shared URL or set CACHEFS_SHARED")
-    for name in ("origin", "mountpoint", "cache_dir"):
-        # No shell expands the ~ of `--cache-dir=~/x`, or of a line in a unit's configuration.
-        settings[name] = settings[name] and os.path.expanduser(settings[name])
     return MountConfig(
         min_free_bytes=min_free[0],
         min_free_share=min_free[1],

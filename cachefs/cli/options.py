@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,8 @@ class UncheckedPath(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":  # an unset shell variable, which would mean the working folder
             self.fail("the path is empty; write . for the working folder", param, ctx)
-        return value
+        # No shell expands the ~ of `--cache-dir=~/x`, or of a line in a unit's settings.
+        return os.path.expanduser(value) if value.startswith("~/") else value
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -67,3 +69,32 @@ PATH = UncheckedPath("path", "file")
 MOUNT = UncheckedPath("mount", "mount")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+_CACHE_OPTIONS = (
+    click.option(
+        "--cache-dir",
+        type=FOLDER,
+        help="Where the cache is kept: a folder on an SSD.  [default: under ~/.cache/cachefs]",
+    ),
+    click.option(
+        "--size",
+        "size_bytes",
+        type=SIZE,
+        help="The most that the cache may take, like 200G.  [default: all but --min-free]",
+    ),
+    click.option(
+        "--min-free",
+        type=RESERVE,
+        metavar="SIZE|N%",
+        default="10%",
+        show_default=True,
+        help="Space to leave free on the cache's disk.",
+    ),
+)
+
+
+def cache_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Where the cache is and how large: what `mount` is told, and `doctor` is asked about."""
+    for option in reversed(_CACHE_OPTIONS):
+        command = option(command)
+    return command

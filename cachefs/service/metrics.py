@@ -106,7 +106,7 @@ class StatusCollector:
         yield _family("look_ahead", "1 for the state that the look-ahead is in.", look_ahead)
         yield from _tabled(_PLAN_METRICS, [({"plan": str(p["id"])}, p) for p in status["plans"]])
         bottleneck = status["bottleneck"]
-        starved = [({}, bool(bottleneck))]
+        starved: list[tuple[_Labels, Any]] = [({}, bool(bottleneck))]
         yield _family("origin_is_bottleneck", "1 while the origin cannot feed the loader.", starved)
         if bottleneck:
             yield from _tabled(_BOTTLENECK_METRICS, [({}, bottleneck)])
