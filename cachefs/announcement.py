@@ -1,0 +1,167 @@
+"""Telling mounts which files will be read next: `cachefs.announce`, and the parts that
+`cachefs run` shares with it.
+
+Only the standard library is imported, so the call costs a loader no dependency and no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable
+
+from cachefs.channel import Channel, ChannelError, Mount, below, list_mounts, pack_paths
+
+PATHS_PER_MESSAGE = 2048  # 8 MiB at PATH_MAX, half of what a message may hold
+
+AnyPath = str | bytes | os.PathLike
+
+_log = logging.getLogger("cachefs")
+_said: set[str] = set()
+
+
+def announce(
+    paths: Iterable[AnyPath],
+    *,
+    name: str | None = None,
+    group: str | None = None,
+    base: AnyPath = "",
+) -> int:
+    """Tell cachefs that `paths` are about to be read in this order. Returns how many it was told.
+
+    Paths are what the loader passes to `open`; relative ones start at `base`, else at the
+    working folder. `name` labels the plan in `cachefs status`. Give one reader's successive
+    epochs the same `group`, and each is dropped as soon as the next is being read.
+
+    The call does not wait for any file. It is only a hint, so it never fails for want of a
+    mount: paths outside one are skipped, and trouble is logged once to the `cachefs` logger.
+    """
+    if isinstance(paths, str | bytes | os.PathLike):
+        raise TypeError("announce() takes an iterable of paths; put a single path in a list")
+    locator = Locator(_warn_once)
+    folder = os.path.join(os.getcwdb(), os.fsencode(base))
+    places = filter(None, (locator.place(os.path.join(folder, os.fsencode(p))) for p in paths))
+    with contextlib.ExitStack() as sessions:
+        plan = Announcement(
+            lambda mount: sessions.enter_context(Channel(locator.mounts[mount].mountpoint)),
+            name or f"announced by process {os.getpid()}",
+            group,
+        )
+        try:
+            while piece := list(itertools.islice(places, PATHS_PER_MESSAGE)):
+                plan.add(piece)
+            plan.seal()
+        except ChannelError as error:
+            _warn_once(f"the order was not announced: {error}")
+            return 0
+    return plan.files
+
+
+def _warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        _log.warning("cachefs: %s", message)
+
+
+def place_of(mount: int, path: bytes) -> bytes:
+    """A file as one compact value: its mount's connection number, and its path in the origin."""
+    return b"%d:%s" % (mount, path)
+
+
+def split_place(place: bytes) -> tuple[int, bytes]:
+    mount, _, path = place.partition(b":")
+    return int(mount), path
+
+
+class Locator:
+    """Turns absolute paths into places, at the cost of a dictionary look-up for most.
+
+    It never enters a mount, where each new folder would cost a trip to the origin, and it does not
+    look at files, so only symlinks to folders are followed. Mounts are those there at creation.
+    """
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._binds = sorted(list_mounts(), key=lambda mount: -len(mount.mountpoint))
+        self.mounts = {mount.connection: mount for mount in self._binds}
+        self._prefixes: dict[bytes, bytes | None] = {}
+
+    def place(self, path: bytes) -> bytes | None:
+        """Where `path` is, or None if reading it would not go through a mount."""
+        folder, _, name = path.rpartition(b"/")
+        if b"\0" in path:
+            return None
+        if folder not in self._prefixes:
+            self._prefixes[folder] = self._prefix(os.fsdecode(folder) or "/")
+        prefix = self._prefixes[folder]
+        return None if prefix is None else prefix + name
+
+    def path(self, place: bytes) -> str | None:
+        """An absolute path that shows `place`."""
+        connection, path = split_place(place)
+        for mount in self._binds:
+            rest = below("/" + os.fsdecode(path), "/" + mount.folder)
+            if mount.connection == connection and rest is not None:
+                return os.path.join(mount.mountpoint, rest)
+        return None
+
+    def mount_of(self, folder: str) -> Mount | None:
+        """The mount that shows `folder`, in which no symlink is left."""
+        return next((m for m in self._binds if below(folder, m.mountpoint) is not None), None)
+
+    def _prefix(self, folder: str) -> bytes | None:
+        folder = self._resolve(folder)
+        mount = self.mount_of(folder)
+        if mount:
+            inside = os.path.join(mount.folder, below(folder, mount.mountpoint) or "", "")
+            return place_of(mount.connection, os.fsencode(inside))
+        for mount in self._binds:
+            if below(folder, mount.origin) is not None:
+                self._warn(
+                    f"files read from {mount.origin} bypass the cache; "
+                    f"read them from {mount.mountpoint} instead"
+                )
+                break
+        return None
+
+    def _resolve(self, folder: str) -> str:
+        resolved = "/"
+        for name in folder.split("/"):
+            resolved = os.path.normpath(os.path.join(resolved, name))
+            if not self.mount_of(resolved) and os.path.islink(resolved):
+                resolved = os.path.realpath(resolved)
+        return resolved
+
+
+class Announcement:
+    """One order, handed over piece by piece as a plan on each mount that holds a part of it."""
+
+    def __init__(self, session: Callable[[int], Channel], name: str, group: str | None) -> None:
+        self._session = session
+        self._name = name
+        self._group = group
+        self._plans: dict[int, tuple[Channel, int]] = {}
+        self.files = 0
+
+    def add(self, places: list[bytes]) -> None:
+        parts: dict[int, list[bytes]] = {}
+        for mount, path in map(split_place, places):
+            parts.setdefault(mount, []).append(path)
+        for mount, paths in parts.items():
+            channel, plan = self._plans.get(mount) or self._open(mount)
+            for start in range(0, len(paths), PATHS_PER_MESSAGE):
+                piece = pack_paths(paths[start : start + PATHS_PER_MESSAGE])
+                channel.call("plan.add", piece, plan=plan)
+        self.files += len(places)
+
+    def seal(self) -> None:
+        for channel, plan in self._plans.values():
+            channel.call("plan.seal", plan=plan, detach=True)
+
+    def _open(self, mount: int) -> tuple[Channel, int]:
+        channel = self._session(mount)
+        reply = channel.call("plan.open", name=self._name, group=self._group, fill=False)
+        self._plans[mount] = channel, reply["plan"]
+        return self._plans[mount]

@@ -1,0 +1,81 @@
+"""`cachefs run`: starts a command with the hook in reach of its Pythons, and reports at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import TYPE_CHECKING
+
+import click
+
+from cachefs.cli import options
+from cachefs.cli.locate import choose_mount
+
+if TYPE_CHECKING:
+    from cachefs.run.report import Findings
+
+_NO_LOADER = (
+    "cachefs: no PyTorch DataLoader was seen (Python's -E, -I and -S hide them); "
+    "other loaders can call cachefs.announce()"
+)
+
+
+@click.command(
+    short_help="Run a PyTorch script and fetch ahead of its loaders.",
+    context_settings={"allow_interspersed_args": False},
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "--mount",
+    type=options.MOUNT,
+    help="The mount that the script reads.  [default: found from its datasets]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as one line of JSON.")
+@click.option("--quiet", is_flag=True, help="Print no report.")
+def run(command: tuple[str, ...], mount: str | None, as_json: bool, quiet: bool) -> None:
+    """Run an unchanged PyTorch script, and give the mount each epoch's order.
+
+    The script must read its data through the mount. Its results, output, signals and exit code are
+    untouched. A report on standard error then says what it waited for, and what would help.
+
+    \b
+    Example:
+      cachefs run -- python train.py --data /fast
+      cachefs run -- torchrun --nproc-per-node 8 train.py --data /fast
+    """
+    from cachefs.run.listener import Listener
+    from cachefs.run.process import Child, exit_like
+    from cachefs.run.watcher import Watcher
+
+    mountpoint = choose_mount(mount).mountpoint if mount else None
+    listener = Listener()
+    watcher = Watcher(listener, mountpoint)
+    try:
+        child = Child(list(command), _environment(listener.address))
+        watcher.start()
+        status = child.wait()
+    finally:
+        listener.stop()
+    try:
+        findings = watcher.finish()
+        if not quiet and (findings or as_json or status == 0):
+            with contextlib.suppress(OSError):  # standard error may be a closed pipe by now
+                click.echo(_report(findings, as_json), err=True)
+    finally:
+        exit_like(status)
+
+
+def _environment(address: str) -> dict[str, str]:
+    from cachefs.hooks import SOCKET_VARIABLE, startup
+
+    folders = [*startup.__path__, os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": ":".join(filter(None, folders)), SOCKET_VARIABLE: address}
+
+
+def _report(findings: Findings | None, as_json: bool) -> str:
+    from cachefs.run.report import render, summarize
+
+    if as_json:
+        return json.dumps(summarize(findings) if findings else {"verdict": "no_loader"})
+    return render(summarize(findings)) if findings else _NO_LOADER

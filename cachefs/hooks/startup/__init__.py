@@ -1,0 +1,1 @@
+"""The one folder that `cachefs run` puts on PYTHONPATH. It must offer no other module."""

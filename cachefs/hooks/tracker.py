@@ -1,0 +1,227 @@
+"""Follows one `DataLoader` iterator: finds each epoch's order and sends it to `cachefs run`.
+
+Runs in the thread that iterates. The head of an order goes out before any worker hears of it; the
+rest, and the next epoch's, follow a few milliseconds' worth at each step, so that a long list
+stalls nothing and no thread is alive when workers fork. Every real batch is compared with what was
+foreseen, which also shows where an endless loader's epochs begin.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+import weakref
+from typing import Any, Iterator, Sequence
+
+from .guesses import Guesser, length
+from .link import link
+from .peek import as_indices, peek
+from .twins import Twin
+
+PIECE_INDICES = 1024
+STEP_BUDGET_NS = 10_000_000
+MIN_ORDER_INDICES = 256  # a shorter list is a sampler's small buffer, unless the epoch is as short
+MAX_SURPRISES = 3  # batches in a row that were not foreseen, before a pass is given up
+MAX_WRONG_FORECASTS = 2  # of the next epoch, in a row, before a loader gets no more
+
+_ADVICE = "cachefs.announce() or `cachefs warm` can give its order"
+
+
+class _Names:
+    """Readable names that agree between ranks, and pass on to an object's replacement."""
+
+    def __init__(self) -> None:
+        self._holders: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def of(self, holder: Any, label: str) -> str:
+        for name, known in self._holders.items():
+            if known is holder:
+                return name
+        names = (label if n == 1 else f"{label} #{n}" for n in itertools.count(1))
+        name = next(name for name in names if name not in self._holders)
+        if type(holder).__weakrefoffset__:
+            self._holders[name] = holder
+        return name
+
+
+class _History:
+    """What outlives a loader's iterators."""
+
+    def __init__(self) -> None:
+        self.unfinished = False
+        self.epoch: int | None = None
+        self.epoch_step = 1
+        self.upcoming_head: list[int] | None = None
+        self.wrong_forecasts = 0
+
+
+_dataset_names, _loader_names = _Names(), _Names()
+_histories: dict[str, _History] = {}
+os.register_at_fork(after_in_child=_histories.clear)
+
+
+class Tracker:
+    def __init__(self, loader: Any) -> None:
+        self._dataset = dataset = loader.dataset
+        self._streamed = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
+        self._size = None if self._streamed else length(dataset)
+        label = type(dataset).__name__ + (f"[{self._size}]" if self._size else "")
+        self._dataset_name = _dataset_names.of(dataset, label)
+        self._name = _loader_names.of(loader, label)
+        self._history = _histories.setdefault(self._name, _History())
+        self._persistent = bool(loader.persistent_workers)
+        self._seed_generator = None if self._persistent else loader.generator
+        self._index_sampler: Any = None
+        self._sampler_iter: Any = None
+        self._twin: Twin | None = None
+        self._order: Sequence[Any] = ()
+        self._position = 0
+        self._surprises = 0
+        self._unsent: Iterator[None] = iter(())
+
+    def before_index(self, iterator: Any) -> None:
+        if iterator._sampler_iter is self._sampler_iter:
+            return
+        self._sampler_iter, self._index_sampler = iterator._sampler_iter, iterator._index_sampler
+        self._order, self._position, self._surprises, self._unsent = (), 0, 0, iter(())
+        self._guesser = Guesser(self._dataset)
+        link.send(
+            "pass",
+            loader=self._name,
+            dataset=self._dataset_name,
+            dataset_id=id(self._dataset),
+            sharded=any(map(_is_sharded, self._samplers())),
+            rank=_rank(),
+            workers=[getattr(worker, "pid", 0) for worker in getattr(iterator, "_workers", ())],
+            persistent=self._persistent,
+            places=self._guesser.places,
+        )
+        if self._streamed:
+            self._give_up("is an IterableDataset, whose order cannot be seen")
+        else:
+            self._twin = Twin.of(self._index_sampler)
+
+    def after_index(self, index: Any) -> None:
+        if self._surprises >= MAX_SURPRISES:
+            return
+        batch = as_indices(index)
+        if batch is None:
+            self._give_up("is not indexed by integers")
+        elif not batch:
+            return
+        elif as_indices(self._order[self._position : self._position + len(batch)]) == batch:
+            self._surprises = 0
+            self._advance(len(batch))
+        else:
+            self._surprises += 1
+            if self._surprises >= MAX_SURPRISES:
+                kinds = " over ".join(type(sampler).__name__ for sampler in self._samplers())
+                self._give_up(f"is sampled by {kinds}, whose order cannot be foreseen")
+            else:
+                self._begin_epoch(batch)
+
+    def send_more(self) -> None:
+        deadline_ns = time.monotonic_ns() + STEP_BUDGET_NS
+        for _ in self._unsent:
+            if time.monotonic_ns() > deadline_ns:
+                break
+
+    def waited(self, phase: str, start_ns: int) -> None:
+        link.send("step", loader=self._name, phase=phase, start=start_ns, end=time.monotonic_ns())
+
+    def _begin_epoch(self, batch: list[int]) -> None:
+        twin, self._twin = self._twin, None  # it stands for the start of the pass only
+        order = self._foresee(batch, twin)
+        if order is None:
+            return
+        history = self._history
+        foreseen = history.upcoming_head == as_indices(order[:PIECE_INDICES])
+        if history.upcoming_head is not None and not history.unfinished:
+            history.wrong_forecasts = 0 if foreseen else history.wrong_forecasts + 1
+        epoch = twin.epoch if twin else None
+        if epoch is not None and history.epoch is not None and not history.unfinished:
+            history.epoch_step = epoch - history.epoch
+        history.epoch, history.upcoming_head = epoch, None
+        link.send("epoch", loader=self._name, foreseen=foreseen, interrupted=history.unfinished)
+
+        self._order, self._position = order, 0
+        self._advance(len(batch))
+        pieces = iter(()) if foreseen else _send_order(self._name, self._guesser, order)
+        next(pieces, None)
+        link.sync()
+        self._unsent = pieces
+        if twin and history.wrong_forecasts < MAX_WRONG_FORECASTS:
+            reseeds = twin.generator is not None and twin.generator is self._seed_generator
+            forecast = _send_forecast(self._name, self._guesser, order, twin, reseeds)
+            self._unsent = itertools.chain(pieces, forecast)
+
+    def _foresee(self, batch: list[int], twin: Twin | None) -> Sequence[Any] | None:
+        shards = getattr(self._index_sampler, "num_processes", 1)
+        order = peek(self._sampler_iter, batch, shards)
+        if twin and len(order or ()) != len(twin):
+            order = twin.order()
+            return order if as_indices(order[: len(batch)]) == batch else None
+        sizes = [size for size in map(length, [*self._samplers(), self._dataset]) if size]
+        enough = min(MIN_ORDER_INDICES, min(sizes, default=0) // 2)
+        return order if order and len(order) >= enough else None
+
+    def _advance(self, count: int) -> None:
+        self._position += count
+        self._history.unfinished = len(self._order) - self._position >= count
+
+    def _give_up(self, reason: str) -> None:
+        self._surprises, self._unsent = MAX_SURPRISES, iter(())
+        self._history.upcoming_head = None
+        link.send("abandon", loader=self._name)
+        link.send("notice", text=f"{self._dataset_name} {reason}; {_ADVICE}")
+        link.sync()
+
+    def _samplers(self) -> list[Any]:
+        """The loader's sampler and those that it wraps, outermost first."""
+        chain = [self._index_sampler]
+        while len(chain) < 8:
+            attributes = getattr(chain[-1], "__dict__", {})
+            inner = attributes.get("sampler", attributes.get("batch_sampler"))
+            if inner is None:
+                break
+            chain.append(inner)
+        return chain
+
+
+# These generators are no methods: holding their tracker would make a cycle that keeps the dataset.
+
+
+def _send_order(name: str, guesser: Guesser, order: Sequence[Any], **flags: bool) -> Iterator[None]:
+    for start in range(0, len(order), PIECE_INDICES):
+        indices = as_indices(order[start : start + PIECE_INDICES]) or []
+        last = start + PIECE_INDICES >= len(order)
+        guesses = guesser.files(indices)
+        link.send("order", loader=name, indices=indices, guesses=guesses, last=last, **flags)
+        yield
+
+
+def _send_forecast(
+    name: str, guesser: Guesser, current: Sequence[Any], twin: Twin, reseeds: bool
+) -> Iterator[None]:
+    history = _histories[name]
+    order = twin.next_order(history.epoch_step, reseeds)
+    if order:
+        head = as_indices(order[:PIECE_INDICES])
+        repeat = head == as_indices(current[:PIECE_INDICES])
+        yield from _send_order(name, guesser, order, upcoming=True, repeat=repeat)
+        history.upcoming_head = head
+
+
+def _is_sharded(sampler: Any) -> bool:
+    """Whether ranks split one dataset, so that what one learns of a sample holds for the others."""
+    names = ("num_replicas", "num_processes", "world_size", "_world_size")
+    return any(name in getattr(sampler, "__dict__", ()) for name in names)
+
+
+def _rank() -> str | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return str(distributed.get_rank())
+    return os.environ.get("RANK")
