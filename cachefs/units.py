@@ -65,7 +65,7 @@ def format_duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.2f} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
     for unit in ("d", "h", "min"):
-        if seconds >= 2 * _SECONDS[unit]:
+        if seconds >= 2 * _SECONDS[unit] or seconds == _SECONDS[unit]:
             return f"{seconds / _SECONDS[unit]:.0f} {unit}"
     return f"{seconds:.1f} s"
 

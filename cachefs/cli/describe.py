@@ -12,7 +12,7 @@ Status = dict[str, Any]
 TIERS = {"ram": "RAM", "ssd": "SSD", "shared": "shared", "origin": "origin"}
 
 _LOOK_AHEAD = {
-    "following": "on: the reader follows a plan, and files are made ready ahead of it",
+    "following": "on: the reader follows a plan, and files are fetched ahead of it",
     "waiting": "ready: there is a plan, and no reader has started on it",
     "order differs": "off, SSD hits only: the reader's order is not the plan's",
     "no plan": "off, SSD hits only: no order was given",

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from cachefs.doctor import disks
 from cachefs.doctor.mounts import survey
+from cachefs.doctor.verdict import MIN_ROOM_BYTES
 from cachefs.units import format_size
 
 OLDEST_KERNEL = (5, 4)
@@ -24,7 +25,6 @@ FUSE_DEVICE = "/dev/fuse"
 _FUSE_CONF = Path("/etc/fuse.conf")
 _TRIAL_STEP_S = 10.0
 _MOUNT_PATIENCE_S = 1.0
-_LITTLE_ROOM_BYTES = 64 << 20
 
 
 class Finding(NamedTuple):
@@ -149,7 +149,7 @@ def check_cache_disk(cache_dir: str, room_bytes: int) -> Finding:
         return Finding("cache", "fail", text, elsewhere)
     if storage.slow:
         return Finding("cache", "warn", text, elsewhere)
-    if room_bytes < _LITTLE_ROOM_BYTES:
+    if room_bytes < MIN_ROOM_BYTES:
         return Finding("cache", "warn", text, "free some space, lower --min-free or raise --size")
     if storage.kind == "memory":
         return Finding("cache", "warn", text, f"it would take the job's memory; {elsewhere}")

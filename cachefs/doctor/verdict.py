@@ -11,6 +11,7 @@ from cachefs.units import format_duration, format_size
 # Below either figure, the mount's own cost per file eats what the faster disk saves.
 MIN_GAIN = 2.0
 MIN_SAVING_S = 0.0003
+MIN_ROOM_BYTES = 64 << 20  # less holds neither data nor a useful look-ahead
 
 
 class Verdict(NamedTuple):
@@ -34,6 +35,8 @@ def judge(origin: str, sample: OriginSample, machine: Machine, mount_options: li
     before, after = format_duration(sample.latency_s), format_duration(machine.cache_latency_s)
     if machine.same_disk:
         cause = "it would be on the same disk as the origin"
+    elif share < 1 and machine.cache_room_bytes < MIN_ROOM_BYTES:
+        cause = f"there is room for only {format_size(machine.cache_room_bytes)}"
     elif gain < MIN_GAIN or sample.latency_s - machine.cache_latency_s < MIN_SAVING_S:
         cause = f"a read takes {before} from the origin, and {after} from the cache's disk"
     else:
@@ -49,9 +52,9 @@ def judge(origin: str, sample: OriginSample, machine: Machine, mount_options: li
         return Verdict(True, gain, share, reasons, commands)
     reasons = [
         f"A cache here will not help: {cause}.",
-        "If this machine has a faster disk, ask again with --cache-dir on it. Otherwise, if the "
-        "GPU waits, suspect decoding, too many threads, or workers that restart each epoch; "
-        "`cachefs run` tells which.",
+        "If this machine has a faster or emptier disk, ask again with --cache-dir on it. "
+        "Otherwise, if the GPU waits, suspect decoding, too many threads, or workers that restart "
+        "each epoch; `cachefs run` tells which.",
     ]
     return Verdict(False, gain, share, reasons, ["cachefs run -- python train.py"])
 
