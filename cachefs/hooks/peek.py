@@ -39,6 +39,7 @@ def peek(iterator: Any, batch: list[int], shards: int) -> Sequence[Any] | None:
 
     `shards` is the number of processes that are dealt whole batches in turn, as by Accelerate.
     """
+    orders: list[Sequence[Any]] = []
     for items, taken in _walked_lists(iterator, len(batch) * shards):
         if not 0 < taken <= len(items):
             continue
@@ -48,8 +49,8 @@ def peek(iterator: Any, batch: list[int], shards: int) -> Sequence[Any] | None:
         else:
             order = _dealt(items, taken, batch, len(batch), shards) or _strided(items, taken, batch)
         if order:
-            return order
-    return None
+            orders.append(order)
+    return max(orders, key=len, default=None)  # the others are buffers on the way
 
 
 def _is_batch(item: Any) -> bool:

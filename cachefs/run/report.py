@@ -122,10 +122,10 @@ def _advise_on_origin(findings: Findings) -> Iterator[str]:
             "read from the cache; `cachefs warm` fills it beforehand."
         )
         return
-    needed = traffic.cache_bytes_needed
+    size = format_size(traffic.cache_bytes_needed).replace(" ", "")
     yield (
         "Storage is the limit: what the cache does not hold comes from the origin every epoch. "
-        "Mount with a larger cache" + (f" (--size {format_size(needed)})." if needed else ".")
+        "Mount with a larger cache" + (f" (--size {size})." if traffic.cache_bytes_needed else ".")
     )
     if not findings.plans:
         yield "Nothing was fetched ahead, as the order was unknown; cachefs.announce() can give it."

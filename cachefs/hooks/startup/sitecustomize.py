@@ -61,8 +61,7 @@ def _run_shadowed() -> None:
     except ImportError as error:
         if error.name != __name__:
             raise
-    finally:
-        sys.modules.setdefault(__name__, this)  # the import in progress expects to find one
+        sys.modules[__name__] = this  # the import in progress expects to find one
 
 
 if __name__ == "sitecustomize":
