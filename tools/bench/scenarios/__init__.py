@@ -1,0 +1,30 @@
+"""Every scenario by name. A scenario sets up what it needs in a `Lab`, and returns its table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from tools.bench.lab import Lab
+from tools.bench.results import Table
+from tools.bench.scenarios import hits, misses
+
+SCENARIOS: dict[str, Callable[[Lab], Table]] = {
+    "wait-110k": partial(hits.wait, file_bytes=110_000),
+    "wait-4k": partial(hits.wait, file_bytes=4000),
+    "rate-110k": partial(hits.rate, file_bytes=110_000),
+    "rate-4k": partial(hits.rate, file_bytes=4000),
+    "stream": hits.stream,
+    "ttl": hits.ttl,
+    "warm-110k": partial(misses.warm, file_bytes=110_000),
+    "warm-4k": partial(misses.warm, file_bytes=4000),
+    "disk": misses.disk,
+    "first-read": misses.first_read,
+    "headers": misses.headers,
+    "parallel": misses.parallel,
+}
+
+
+def summary(name: str) -> str:
+    scenario = SCENARIOS[name]
+    return (scenario.func if isinstance(scenario, partial) else scenario).__doc__ or ""
