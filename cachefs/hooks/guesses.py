@@ -10,18 +10,20 @@ from __future__ import annotations
 import bisect
 import os
 import sys
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, Iterator
 
 MAX_FIELDS = 32  # of a row
 MAX_FOLDERS = 8  # tried in front of each relative name
 MAX_DEPTH = 8  # of datasets within datasets
 MAX_PLACES = 64
+PATH_MAX = 4096
 
-Guess = Callable[[int], List[str]]
+# A sample's paths are joined by NUL: a list each would set off the script's garbage collector.
+Guess = Callable[[int], str]
 
 
 class Guesser:
-    """`files(index)` gives absolute paths; `places` are paths that hint at where the data is."""
+    """`files` gives each index's absolute paths; `places` hint at where the data is."""
 
     def __init__(self, dataset: Any) -> None:
         self._places: dict[str, None] = {}
@@ -31,7 +33,7 @@ class Guesser:
     def places(self) -> list[str]:
         return list(self._places)[:MAX_PLACES]
 
-    def files(self, indices: list[int]) -> list[list[str]] | None:
+    def files(self, indices: list[int]) -> list[str] | None:
         """None if the attributes say nothing."""
         if self._guess is None:
             return None
@@ -58,7 +60,7 @@ class Guesser:
                 if wrapped and not guesses and length(value) == size:
                     guesses.append(wrapped)
         if len(guesses) > 1:
-            return lambda index: [path for guess in guesses for path in guess(index)]
+            return lambda index: "\0".join([guess(index) for guess in guesses])
         return guesses[0] if guesses else None
 
     def _columns(self, attributes: list[Any], size: int | None) -> Iterator[Guess]:
@@ -86,18 +88,18 @@ def length(sized: Any) -> int | None:
 
 
 def _concatenation(parts: list[Guess | None], starts: list[int]) -> Guess:
-    def guess(index: int) -> list[str]:
+    def guess(index: int) -> str:
         number = bisect.bisect_right(starts, index) - 1
         part = parts[number]
-        return part(index - starts[number]) if part else []
+        return part(index - starts[number]) if part else ""
 
     return guess
 
 
 def _column(rows: Any, field: Any, prefix: str) -> Guess:
-    def guess(index: int) -> list[str]:
+    def guess(index: int) -> str:
         name = _value(rows[index], field)
-        return [name if name[0] == "/" else prefix + name] if name else []
+        return name if name[:1] in "/" else prefix + name
 
     return guess
 
@@ -140,4 +142,4 @@ def _text(value: Any) -> str:
         if not isinstance(value, (str, bytes, os.PathLike)):
             return ""
         value = str(os.fsdecode(value))
-    return value if len(value) < 4096 else ""
+    return value if len(value) < PATH_MAX else ""

@@ -84,9 +84,9 @@ def _next(original: Callable[..., Any], self: Any) -> Any:
     tracker = _tracker(self)
     if not tracker:
         return original(self)
-    start_ns, phase = time.monotonic_ns(), "end"
     with link.harmless():
         tracker.send_more()
+    start_ns, phase = time.monotonic_ns(), "end"
     try:
         batch = original(self)
         phase = "batch"

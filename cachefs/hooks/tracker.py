@@ -21,7 +21,8 @@ from .peek import as_indices, peek
 from .twins import Twin
 
 PIECE_INDICES = 1024
-STEP_BUDGET_NS = 10_000_000
+MIN_PIECES_PER_STEP = 2
+SENT_PER_READ = 8  # indices; how much faster than it is read an order goes out, at least
 MIN_ORDER_INDICES = 256  # a shorter list is a sampler's small buffer, unless the epoch is as short
 MAX_SURPRISES = 3  # batches in a row that were not foreseen, before a pass is given up
 MAX_WRONG_FORECASTS = 2  # of the next epoch, in a row, before a loader gets no more
@@ -78,6 +79,7 @@ class Tracker:
         self._twin: Twin | None = None
         self._order: Sequence[Any] = ()
         self._position = 0
+        self._batch_size = 0
         self._surprises = 0
         self._unsent: Iterator[None] = iter(())
 
@@ -123,10 +125,9 @@ class Tracker:
                 self._begin_epoch(batch)
 
     def send_more(self) -> None:
-        deadline_ns = time.monotonic_ns() + STEP_BUDGET_NS
-        for _ in self._unsent:
-            if time.monotonic_ns() > deadline_ns:
-                break
+        pieces = max(MIN_PIECES_PER_STEP, SENT_PER_READ * self._batch_size // PIECE_INDICES)
+        for _ in itertools.islice(self._unsent, pieces):
+            pass
 
     def waited(self, phase: str, start_ns: int) -> None:
         link.send("step", loader=self._name, phase=phase, start=start_ns, end=time.monotonic_ns())
@@ -169,6 +170,7 @@ class Tracker:
 
     def _advance(self, count: int) -> None:
         self._position += count
+        self._batch_size = count
         self._history.unfinished = len(self._order) - self._position >= count
 
     def _give_up(self, reason: str) -> None:

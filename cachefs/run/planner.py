@@ -94,7 +94,8 @@ class Planner:
         order.whole = event["last"]
         place = self.mounts.locator.place
         for index, paths in zip(event["indices"], event["guesses"] or (), strict=False):
-            loader.files.guess(index, list(filter(None, map(place, map(os.fsencode, paths)))))
+            places = map(place, filter(None, os.fsencode(paths).split(b"\0")))
+            loader.files.guess(index, list(filter(None, places)))
 
     def on_abandon(self, pid: int, event: dict[str, Any]) -> None:
         self._drop(self._loaders[pid, event["loader"]])

@@ -135,12 +135,12 @@ def folders(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", HOLDERS)
 def test_paths_are_found_by_what_attributes_hold(folders, name):
     low = folders[0]
-    assert Guesser(HOLDERS[name](low)).files([1, 0]) == [[f"{low}/1 b.jpg"], [f"{low}/0.jpg"]]
+    assert Guesser(HOLDERS[name](low)).files([1, 0]) == [f"{low}/1 b.jpg", f"{low}/0.jpg"]
 
 
 def test_one_name_in_two_folders_gives_a_pair(folders):
     dataset = Holder(low=folders[0], high=folders[1], names=NAMES)
-    assert Guesser(dataset).files([2]) == [[f"{folder}/2.jpg" for folder in folders]]
+    assert Guesser(dataset).files([2]) == ["\0".join(f"{folder}/2.jpg" for folder in folders)]
 
 
 def test_a_list_of_another_length_only_hints_at_the_mount(folders):
