@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tools.bench.datasets import Dataset
 from tools.bench.systems import (
-    DIRECT,
     NAMES,
     ORIGIN,
     RCLONE,
@@ -120,7 +119,3 @@ class Lab(ExitStack):
         for system in systems.values():
             system.fill(paths)
         return systems
-
-    @property
-    def has_direct(self) -> bool:
-        return DIRECT in self.settings.only

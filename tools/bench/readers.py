@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from tools.bench.datasets import Files
 from tools.bench.systems import System
 
 PREFETCHED_BATCHES = 2  # per worker, as in PyTorch's DataLoader
+PATIENCE_S = 120
 _KEEP_EVERY = 64  # idle readers keep one file in so many whole, and both ends of the others
 _END_BYTES = 16
 
@@ -45,12 +48,15 @@ def workers(count: int, work: Callable[[int, Connection], None]) -> Iterator[lis
     """Forks `count` processes that run `work(rank, pipe)`, and gives their pipes' other ends."""
 
     def main(rank: int, pipe: Connection) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
         try:
             work(rank, pipe)
         except Exception as error:
             pipe.send(BenchError(f"a reader failed: {error!r}"))
         pipe.poll(None)  # stay until killed: an exit costs time that another reader would pay
 
+    gc.collect()  # a child that collected one of PyAV's codecs would wait for its threads forever
     context = multiprocessing.get_context("fork")
     processes, pipes = [], []
     try:
@@ -63,13 +69,16 @@ def workers(count: int, work: Callable[[int, Connection], None]) -> Iterator[lis
             pipes.append(ours)
         yield pipes
     finally:
-        for process, pipe in zip(processes, pipes, strict=True):
+        for process in processes:
             process.kill()
+        for process, pipe in zip(processes, pipes, strict=True):
             process.join()
             pipe.close()
 
 
 def receive(pipe: Connection) -> Any:
+    if not pipe.poll(PATIENCE_S):
+        raise BenchError(f"a reader hangs: no word from it for {PATIENCE_S} s")
     try:
         message = pipe.recv()
     except EOFError:

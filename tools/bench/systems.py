@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -35,6 +35,11 @@ def run(*command: object, stdin: str = "") -> str:
     if done.returncode:
         raise BenchError(f"`{' '.join(words)}` failed: {done.stderr.strip()}")
     return done.stdout
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class System:
@@ -76,10 +81,6 @@ class Cache(System):
         super().__init__(name, folder / "mount")
         self.origin, self.cache_dir, self.size_bytes = origin, folder / "cache", size_bytes
         self.root.mkdir(parents=True)
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-        shutil.rmtree(self.cache_dir, ignore_errors=True)
 
 
 class Rclone(Cache):

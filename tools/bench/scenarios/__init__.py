@@ -7,7 +7,7 @@ from functools import partial
 
 from tools.bench.lab import Lab
 from tools.bench.results import Table
-from tools.bench.scenarios import hits, misses
+from tools.bench.scenarios import capacity, hits, misses, pytorch, scale, workloads, writes
 
 SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "wait-110k": partial(hits.wait, file_bytes=110_000),
@@ -22,6 +22,21 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "first-read": misses.first_read,
     "headers": misses.headers,
     "parallel": misses.parallel,
+    "refetch": capacity.refetch,
+    "lookahead": capacity.look_ahead,
+    "churn": capacity.churn,
+    "checkpoint": writes.checkpoint,
+    "run-single": partial(pytorch.script, ranks=1),
+    "run-torchrun": partial(pytorch.script, ranks=2),
+    "mlperf": workloads.mlperf,
+    "decode-crops": workloads.crops,
+    "decode-labels": workloads.labels,
+    "decode-clips": workloads.clips,
+    "decode-seeks": workloads.seeks,
+    "walk": scale.walk,
+    "crowd": scale.crowd,
+    "scale-folders": partial(scale.growth, folders=1000),
+    "scale-flat": partial(scale.growth, folders=1),
 }
 
 

@@ -1,0 +1,92 @@
+"""The README's demo: one epoch over JPEG files on a slow origin, on cachefs, and on the SSD.
+
+Unlike the benchmark it needs no root, so it asks the kernel to drop the pages file by file.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+from PIL import Image
+
+from tools.bench import BenchError, machine
+from tools.bench.datasets import Photos, shuffled
+from tools.bench.readers import train
+from tools.bench.systems import CACHEFS, DIRECT, Cachefs, run
+from tools.slow_origin import SlowOrigin
+
+LATENCY_S = 0.005
+LOADERS, BATCH = 2, 16
+
+
+@click.command()
+@click.option("--files", type=click.IntRange(min=1), default=1000, show_default=True)
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    default="/var/tmp",
+    show_default=True,
+    help="A folder on the SSD. The demo removes what it puts there.",
+)
+def main(files: int, folder: str) -> None:
+    """Time a loader on a slow origin, on cachefs and on the SSD."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="cachefs-demo-", dir=folder) as scratch:
+            seconds = _compare(Photos(files, 110_000), Path(scratch))
+    except (BenchError, OSError) as error:
+        raise click.ClickException(
+            f"{error}; `.venv/bin/cachefs doctor` checks the set-up"
+        ) from None
+    click.echo(f"\nOne shuffled epoch, {LOADERS} workers decoding, nothing in RAM beforehand:")
+    for name, epoch_s in seconds.items():
+        click.echo(f"  {name:12}{epoch_s:7.2f} s {files / epoch_s:8,.0f} files/s")
+
+
+def _compare(photos: Photos, scratch: Path) -> dict[str, float]:
+    ssd, index = scratch / "ssd", scratch / "index.txt"
+    order = shuffled(photos.count, 0)
+    click.echo(f"Making {photos.count:,} JPEG files behind a {LATENCY_S * 1e3:g} ms network mount")
+    photos.write(ssd)
+    index.write_text("\n".join(photos.paths(order)))
+    with ExitStack() as stack:
+        origin = stack.enter_context(SlowOrigin(ssd, scratch / "origin", LATENCY_S))
+        click.echo("Reading them from there")
+        seconds = {"slow origin": _epoch_s(photos, order, origin.path)}
+        click.echo("\n$ cachefs mount origin mount --cache-dir cache")
+        mount = Cachefs(DIRECT, origin.path, scratch, options=["--min-free", "1G"])
+        stack.enter_context(mount)
+        click.echo("$ cachefs warm index.txt")
+        click.echo(run(*CACHEFS, "warm", "--mount", mount.root, index), nl=False)
+        seconds["cachefs"] = _epoch_s(photos, order, mount.root, drop=mount.cache_dir)
+        click.echo("$ cachefs status   # after an epoch")
+        click.echo(run(*CACHEFS, "status", mount.root), nl=False)
+    return {**seconds, "local SSD": _epoch_s(photos, order, ssd, drop=ssd)}
+
+
+def _epoch_s(photos: Photos, order: list[int], root: Path, drop: Path | None = None) -> float:
+    def load(number: int) -> str:
+        with Image.open(root / photos.path(number)) as image:
+            image.draft("RGB", (64, 64))
+            image.load()
+            return image.info["comment"].decode()
+
+    Image.preinit()
+    epoch = train(load, order, lambda: _drop_pages(drop) if drop else None, LOADERS, BATCH)
+    if epoch.results != [os.path.basename(path) for path in photos.paths(order)]:
+        raise BenchError(f"{root} gave the wrong pictures")
+    return epoch.seconds
+
+
+def _drop_pages(folder: Path) -> None:
+    for path in machine.files_below(folder):
+        with path.open("rb") as file:
+            os.fdatasync(file.fileno())  # dirty pages would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+if __name__ == "__main__":
+    main()

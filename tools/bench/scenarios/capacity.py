@@ -1,0 +1,132 @@
+"""More data than cache."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import time
+from collections.abc import Iterator
+
+from tools.bench import BenchError, machine
+from tools.bench.datasets import Files, shuffled
+from tools.bench.lab import Lab
+from tools.bench.readers import Training, file_loader, read_epoch, train
+from tools.bench.results import Table
+from tools.bench.systems import CACHES, DIRECT, FUSEPY, NAMES, ORIGIN, RCLONE, SSD, System
+from tools.slow_origin import SlowOrigin
+
+CACHE_SHARE = 0.4
+SMALLEST_CACHE_BYTES = 8 * machine.MIB  # only --quick comes near it
+IDLE_READERS = 16
+SETTLING_EPOCHS = 2
+
+
+def cache_bytes(dataset: Files, share: float = CACHE_SHARE) -> int:
+    return max(int(dataset.total_bytes * share), SMALLEST_CACHE_BYTES)
+
+
+def refetch(lab: Lab) -> Table:
+    """What shuffled epochs fetch again without a plan, and after a change of dataset."""
+    first, second = (Files(lab.scaled(2500), 110_000, part=part) for part in (0, 1))
+    table = Table(
+        f"{first.count:,} files of 110 kB on a 2 ms origin, cache 40%, shuffled, no order given. "
+        f"{IDLE_READERS} idle readers run four epochs, then three of another such dataset. The "
+        "best possible hit rate is 40%."
+    )
+    steady = table.row("Origin data in epochs 3 and 4, the larger, %", at_most=(68,))
+    changed = table.row("Hit rate in the other dataset's third epoch, %", at_least=(35,))
+    origin = lab.origin(lab.in_ram(first, second))
+
+    def fetched_percent(system: System, dataset: Files, epoch: int) -> float:
+        origin.reset()
+        read_epoch(system, dataset, shuffled(dataset.count, epoch), IDLE_READERS)
+        return 100 * origin.counters()["read_bytes"] / dataset.total_bytes
+
+    for name in lab.chosen(CACHES):
+        with lab.cache(name, origin.path, cache_bytes(first)) as system:
+            steady.add(name, max([fetched_percent(system, first, e) for e in range(4)][2:]))
+            changed.add(name, 100 - [fetched_percent(system, second, e) for e in range(3)][-1])
+    return table
+
+
+def planned_epochs(
+    system: System, origin: SlowOrigin, dataset: Files, loaders: int, batch: int, step_s: float
+) -> Iterator[tuple[Training, float]]:
+    """Epochs from the third on, each with the share of the data that it took from the origin.
+
+    Each epoch's order is announced before the one before it starts, as a job script would.
+    """
+    system.announce(dataset.paths(shuffled(dataset.count, 0)))
+    for epoch in itertools.count():
+        order = shuffled(dataset.count, epoch)
+        before = origin.counters()["read_bytes"]
+        system.announce(dataset.paths(shuffled(dataset.count, epoch + 1)), wait=False)
+        if epoch >= SETTLING_EPOCHS:
+            order = order[: len(order) // 4] if system.name == ORIGIN else order
+            run = train(file_loader(system, dataset), order, system.chill, loaders, batch, step_s)
+            fetched = origin.counters()["read_bytes"] - before
+            yield run, fetched / (len(order) * dataset.file_bytes)
+        elif system.name in CACHES:
+            read_epoch(system, dataset, order, IDLE_READERS)
+
+
+def look_ahead(lab: Lab) -> Table:
+    """A paced loader with plans, on a cache of 40%."""
+    dataset = Files(lab.scaled(2400), 110_000)
+    table = Table(
+        f"{dataset.count:,} files of 110 kB on a 2 ms origin, cache 40%, each next epoch given to "
+        "`warm --no-wait`. Two loaders feed a step of 64 ms with batches of 32. From epoch 3 on."
+    )
+    speed = table.row("Files/s", SSD, at_least=(0.95,))
+    first_batch = table.row("First batch, ms", SSD, at_most=(1.25,))
+    fetched = table.row("Origin data per epoch, %", at_most=(68,))
+    backing, epochs = lab.in_ram(dataset), {}
+    for _, name in lab.rounds(NAMES, once=(ORIGIN, RCLONE, FUSEPY)):
+        if name not in epochs:
+            origin = lab.origin(backing)  # one each, since look-ahead goes on between epochs
+            system = lab.system(name, dataset, origin.path, cache_bytes(dataset))
+            epochs[name] = planned_epochs(lab.enter_context(system), origin, dataset, 2, 32, 0.064)
+        run, share = next(epochs[name])
+        speed.add(name, len(run.results) / run.seconds)
+        first_batch.add(name, run.first_batch_s * 1e3)
+        if name in CACHES:
+            fetched.add(name, 100 * share)
+    return table
+
+
+def churn(lab: Lab) -> Table:
+    """Ten times the limit, pushed through the cache."""
+    limit_bytes = lab.scaled(2 * machine.GIB)
+    table = Table(
+        f"New files of 110 kB on an origin without delay, warmed into a cache of "
+        f"{limit_bytes // machine.MIB:,} MiB, half of that at a time, until ten times as much has "
+        "passed through it."
+    )
+    second, last = table.row("Second tenth, MB/s"), table.row("Last tenth, MB/s")
+    kept_up = table.row("Last / second", at_least=(0.7,))
+    used = table.row("Largest `du` / limit", at_most=(1.05,))
+    if not lab.chosen([DIRECT]):  # the engines share the store, and this takes long
+        return table
+    backing = lab.in_ram()
+    origin = lab.origin(backing, latency_s=0)
+    mount = lab.enter_context(lab.cachefs(DIRECT, origin.path, limit_bytes))
+    seconds = []
+    with machine.sampling(lambda: machine.disk_usage_bytes(mount.cache_dir), 0.1) as usage:
+        for part in range(20):
+            dataset = Files(limit_bytes // 2 // 110_000, 110_000, part=part)
+            dataset.write(backing)
+            order = shuffled(dataset.count, part)
+            origin.reset()
+            start = time.perf_counter()
+            mount.warm(dataset.paths(order))
+            seconds.append(time.perf_counter() - start)
+            if origin.counters()["read_bytes"] < dataset.total_bytes:
+                raise BenchError(f"the cache did not give way to list {part + 1} of 20")
+            mount.cancel_plans()
+            read_epoch(mount, dataset, order[::100], cold=False)
+            shutil.rmtree(backing / f"part{part}")
+    second.add(DIRECT, limit_bytes / 1e6 / sum(seconds[2:4]))
+    last.add(DIRECT, limit_bytes / 1e6 / sum(seconds[-2:]))
+    kept_up.add_ratios(last, second)
+    used.add(DIRECT, max(usage) / limit_bytes)
+    return table
