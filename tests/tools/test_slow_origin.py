@@ -191,3 +191,34 @@ def test_the_disk_reads_metadata_once(backing):
     disk = Disk(str(backing))
     assert disk.metadata(0, 7, listing=False) > HALF_ROTATION_S
     assert disk.metadata(0, 8, listing=False) == 0
+
+
+# /dev/fuse may be closed to users, so this runs in a mount namespace with a device node of its own.
+# It gives up root after the imports, since the interpreter may lie where only root can read.
+AS_A_USER = """
+import os, subprocess, threading
+from multiprocessing import Pipe
+from tools.slow_origin.models import Network
+from tools.slow_origin.server import Server
+
+subprocess.run("mount -t tmpfs none /mnt && mknod -m 666 /mnt/fuse c 10 229 && "
+               "mount --bind /mnt/fuse /dev/fuse", shell=True, check=True)
+os.chdir("/mnt")
+os.setgid(65534)
+os.setuid(65534)
+os.mkdir("backing")
+os.mkdir("slow")
+server = Server("/mnt/backing", "/mnt/slow", Network(0, None), False, 1.0, False)
+ours, theirs = Pipe()
+threading.Thread(target=server.serve, args=[theirs], daemon=True).start()
+subprocess.run("echo through > slow/a && cat backing/a", shell=True, check=True)
+ours.send(("unmount", ()))
+ours.recv()
+print(os.listdir("slow"))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="without root, every other test here shows this")
+def test_a_user_mounts_through_fusermount():
+    command = ["unshare", "--mount", sys.executable, "-c", AS_A_USER]
+    assert subprocess.check_output(command, cwd=CHECKOUT, timeout=30) == b"through\n[]\n"

@@ -7,7 +7,7 @@ from functools import partial
 
 from tools.bench.lab import Lab
 from tools.bench.results import Table
-from tools.bench.scenarios import capacity, hits, misses, pytorch, scale, workloads, writes
+from tools.bench.scenarios import capacity, cluster, hits, misses, pytorch, scale, workloads, writes
 
 SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "wait-110k": partial(hits.wait, file_bytes=110_000),
@@ -28,6 +28,9 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "checkpoint": writes.checkpoint,
     "run-single": partial(pytorch.script, ranks=1),
     "run-torchrun": partial(pytorch.script, ranks=2),
+    "shared-traffic": cluster.traffic,
+    "shared-hit": cluster.local_hit,
+    "shared-failure": cluster.failure,
     "mlperf": workloads.mlperf,
     "decode-crops": workloads.crops,
     "decode-labels": workloads.labels,

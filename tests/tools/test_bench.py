@@ -1,0 +1,110 @@
+"""The benchmark's apparatus: it notices wrong bytes and warm pages, and reports what it measured.
+
+No scenario runs here, since each empties the whole machine's caches.
+"""
+
+import io
+import os
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from tools import CHECKOUT
+from tools.bench import BenchError, machine, publish
+from tools.bench.__main__ import main, select
+from tools.bench.datasets import Files, Photos, shuffled
+from tools.bench.readers import read_epoch, train
+from tools.bench.results import Table
+from tools.bench.scenarios import SCENARIOS
+from tools.bench.systems import System
+
+
+@pytest.fixture
+def table():
+    table = Table("A setting.")
+    row = table.row("Wait", versus="ssd", at_most=(1.0, 0.8))
+    for system, samples in {"origin": [7000], "ssd": [200, 100, 900], "direct": [180]}.items():
+        for sample in samples:
+            row.add(system, sample)
+    return table
+
+
+def test_a_table_judges_the_ratio_of_medians(table):
+    cells = [cell.strip() for cell in table.as_markdown().splitlines()[-1].split("|")[1:-1]]
+    assert cells == ["Wait", "7,000", "200", "180", "0.90× SSD", "≤ 1× met, ≤ 0.8× **missed**"]
+
+
+def test_no_verdict_is_given_without_the_baseline(table):
+    del table.rows[0].samples["ssd"]
+    assert table.as_json()["rows"][0]["targets"] == {}
+
+
+def test_the_chart_is_drawn_to_scale(table):
+    svg = ElementTree.fromstring(publish.chart(dict.fromkeys(publish.CHART_PANELS, table)))
+    _, _, ssd, direct, *_ = (bar.get("width") for bar in svg.iterfind("{*}rect"))
+    assert int(direct) / int(ssd) == pytest.approx(0.9, abs=0.01)
+
+
+def test_publishing_replaces_one_block(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("<!-- a -->old<!-- /a -->\n<!-- b -->kept<!-- /b -->\n")
+    publish.replace_block(page, "a", r"new \1")
+    assert page.read_text() == "<!-- a -->\nnew \\1\n\n<!-- /a -->\n<!-- b -->kept<!-- /b -->\n"
+    with pytest.raises(BenchError, match="no place for c"):
+        publish.replace_block(page, "c", "")
+
+
+def test_the_docs_have_a_place_for_every_scenario():
+    page = (CHECKOUT / "docs/performance.md").read_text()
+    assert set(re.findall(r"<!-- /(\S+) -->", page)) == {"machine", *SCENARIOS}
+
+
+def test_a_family_name_selects_its_scenarios():
+    assert select(["wait", "ttl", "wait-4k"]) == ["wait-110k", "wait-4k", "ttl"]
+
+
+@pytest.mark.parametrize("arguments", [["nothing"], ["--only", "nfs"], ["--quick", "--publish"]])
+def test_wrong_usage_is_refused(arguments):
+    assert CliRunner().invoke(main, arguments).exit_code == 2
+
+
+def test_readers_notice_a_wrong_file(tmp_path):
+    dataset, system = Files(20, 4000), System("ssd", tmp_path)
+    dataset.write(tmp_path)
+    assert read_epoch(system, dataset, shuffled(20, 0), readers=2, cold=False).files == 20
+    (tmp_path / dataset.path(7)).write_bytes(dataset.content(8))
+    with pytest.raises(BenchError, match=dataset.path(7)):
+        read_epoch(system, dataset, range(20), readers=2, cold=False)
+
+
+def test_the_loader_keeps_the_order():
+    order = shuffled(50, 1)
+    assert train(str, order, lambda: None, loaders=3, batch=4).results == list(map(str, order))
+
+
+def test_resident_pages_are_counted(tmp_path):
+    path = tmp_path / "data"
+    path.write_bytes(bytes(machine.MIB))
+    os.truncate(path, machine.GIB)
+    assert machine.resident_bytes(path) == machine.MIB
+
+
+def test_photos_decode_and_have_the_size_asked_for():
+    content = Photos(10, 110_000).content(3)
+    with Image.open(io.BytesIO(content)) as image:
+        image.load()
+        assert image.info["comment"] == b"0000003.jpg"
+    assert len(content) == pytest.approx(110_000, rel=0.03)
+
+
+def test_the_demo_runs_and_leaves_nothing(tmp_path):
+    command = [sys.executable, "-m", "tools.bench.demo", "--files", "20", "--folder", tmp_path]
+    output = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
+    timed = re.findall(r"^  (\S.*?) +[\d.]+ s .* files/s$", output.stdout, re.MULTILINE)
+    assert timed == ["slow origin", "cachefs", "local SSD"]
+    assert os.listdir(tmp_path) == []
