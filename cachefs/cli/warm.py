@@ -183,7 +183,7 @@ def _warm_index(
         batches = index.paths(view, options, say)
         if printer:
             count = sum(map(printer.write, only_files(view, batches, index.tally)))
-            progress = dict.fromkeys(COUNTS, 0) | {"files": count, "done": True}
+            progress: Report = dict.fromkeys(COUNTS, 0) | {"files": count, "done": True}
         else:
             with _progress_bar() as show:
                 feed = Feed(channel, view, report["index"], index.tally, show)
@@ -311,7 +311,10 @@ def _complaints(report: Report, strict: bool) -> Iterator[tuple[str, bool]]:
         yield f"{report['missing']} of {listed} missing from {origin}, {such_as('missing')}", strict
     if report["failed"]:
         remedy = f"check {origin}, then run this again"
-        yield f"origin errors on {report['failed']} of {listed}, {such_as('failed')}; {remedy}", True
+        yield (
+            f"origin errors on {report['failed']} of {listed}, {such_as('failed')}; {remedy}",
+            True,
+        )
     if report["outside"]:
         cause = f"a symlink leaves the mount for {report['outside']} of {listed}"
         yield f"{cause}, {such_as('outside')}; mount with --follow-symlinks to cache them", strict

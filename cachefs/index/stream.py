@@ -74,7 +74,7 @@ class Stream:
             self.head = self._decoder.decode(self._start, self.complete)
             _refuse_binary(self._start, self.head)
 
-    def bytes(self) -> Iterator[bytes]:
+    def content(self) -> Iterator[bytes]:
         return chain([self._start], self._rest)
 
     def text(self) -> Iterator[str]:
@@ -191,11 +191,11 @@ def _guess_encoding(start: bytes) -> str:
         if start.startswith(mark):
             return encoding
     # Without a mark, UTF-16 shows as a NUL beside most characters. So does a NUL-separated list
-    # of one-letter names, but that has no dot, slash or newline.
+    # of one-letter names, but that has no dot, slash, quote or newline.
     sample = start[:4096]
     even, odd = sample[::2], sample[1::2]
     for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if high.count(0) > len(high) / 2 > low.count(0) * 10 and re.search(rb"[./\n]", low):
+        if high.count(0) > len(high) / 2 > low.count(0) * 10 and re.search(rb'[./"\n]', low):
             return encoding
     return "utf-8"
 

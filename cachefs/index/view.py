@@ -62,17 +62,17 @@ class View:
 
     def path_of(self, absolute: str) -> str | None:
         """The path for a normalised absolute name, or None if neither root leads to it."""
-        path = self._under_roots(absolute)
+        path = self.under_roots(absolute)
         if path is None:
             folder, name = os.path.split(absolute)
-            path = self._under_roots(os.path.join(self._real_folder(folder), name))
+            path = self.under_roots(os.path.join(self._real_folder(folder), name))
         return path
 
     def path_of_folder(self, name: str) -> str | None:
         """The path for a folder that the user named, by any route."""
         absolute = from_os(os.path.abspath(name))
-        path = self._under_roots(absolute)
-        return self._under_roots(self._real_folder(absolute)) if path is None else path
+        path = self.under_roots(absolute)
+        return self.under_roots(self._real_folder(absolute)) if path is None else path
 
     def children(self, folder: str) -> Iterator[Child]:
         """Files, folders and symlinks, in the listing's order. Raises OSError."""
@@ -90,8 +90,11 @@ class View:
         return os.stat(self._local(folder)).st_ino
 
     def is_large_leaf(self, folder: str) -> bool:
-        """Whether listing `folder` would be slow and show no subfolder. Raises OSError."""
-        status = os.stat(self._local(folder))
+        """Whether listing `folder` would be slow and show no subfolder."""
+        try:
+            status = os.stat(self._local(folder))
+        except OSError:
+            return False
         return status.st_nlink == 2 and status.st_size > _LARGE_FOLDER_BYTES
 
     def _local(self, path: str) -> bytes:
@@ -100,7 +103,7 @@ class View:
             raise FileNotFoundError(f"{path} is not in the part that {self._mountpoint} shows")
         return encode(os.path.join(self._mountpoint, rest))
 
-    def _under_roots(self, absolute: str) -> str | None:
+    def under_roots(self, absolute: str) -> str | None:
         for root, path in self.roots:
             if (rest := below(absolute, root)) is not None:
                 return join(path, rest)

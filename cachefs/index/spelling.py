@@ -1,0 +1,120 @@
+"""What a written entry may stand for. Pure text: the origin decides between the candidates.
+
+Any byte may be part of a name, so nothing is ever repaired outright: the entry as written is
+always a candidate, and comes before its repairs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import unicodedata
+from urllib.parse import unquote
+
+_EXTENSION = r"\.\d?[A-Za-z][A-Za-z0-9]{0,11}"
+_FINAL_EXTENSION = re.compile(_EXTENSION + r"\Z")
+_NAME_END = re.compile(_EXTENSION + r"(?=[\s,;|\"':<>)\]}#]|\Z)")
+_NAME_START = re.compile(r"[\s,;|'=(\[{*:]+")
+_BARRIER = re.compile(r"[\t\"<>|]")  # assumed absent from a name that stands in running text
+_PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
+_URL = re.compile(r"(?!file:)[A-Za-z][A-Za-z0-9+.-]+://")
+_DRIVE = re.compile(r"[A-Za-z]:/")
+_INVISIBLE = "\ufeff\u200b"
+_PLACEHOLDERS = {"", "-", "na", "n/a", "nan", "none", "null", "nil"}
+_FRAGMENT_CHARS = 1024
+_FRAGMENT_STARTS = 10
+
+
+class Fragment(str):
+    """Running text that ends in a file name; where the name starts is not known."""
+
+    __slots__ = ()
+
+
+class Words(str):
+    """Several words, of which the name is the first few."""
+
+    __slots__ = ()
+
+
+def fragments(line: str) -> tuple[Fragment, ...]:
+    """One for everything in `line` that ends like a file name, except URLs."""
+    found = (
+        Fragment(_BARRIER.split(line[max(0, end - _FRAGMENT_CHARS) : end])[-1])
+        for end in (match.end() for match in _NAME_END.finditer(line))
+    )
+    return tuple(text for text in found if "://" not in text.rpartition(" ")[2].rpartition(",")[2])
+
+
+def spellings(entry: str) -> list[str]:
+    """The names that `entry` may mean, the most literal first."""
+    if isinstance(entry, Fragment):
+        starts = [match.end() for match in _NAME_START.finditer(entry)][-_FRAGMENT_STARTS:]
+        names = [name for start in (0, *starts) for name in (entry[start:], tidy(entry[start:]))]
+    elif isinstance(entry, Words):
+        words = entry.split(" ")[:_FRAGMENT_STARTS]
+        names = [" ".join(words[:count]) for count in range(len(words), 0, -1)]
+    else:
+        names = [entry, _unquote(entry), tidy(entry)]
+        if entry[:1] == entry[-1:] == '"':
+            with contextlib.suppress(ValueError):
+                names.append(json.loads(entry))
+    if not all(map(str.isascii, names)):
+        names = [other for name in dict.fromkeys(names) for other in _encodings(name)]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def tidy(entry: str) -> str:
+    """`entry` without stray spaces, quotes, backslashes, `file://` or an offset into the file."""
+    name = _unquote(entry).replace("\\", "/")
+    if name.startswith("file://"):
+        name = unquote(name[7:].removeprefix("localhost"), errors="surrogateescape")
+    return _PLACE_IN_FILE.sub(r"\1", name) if ":" in name or "#" in name else name
+
+
+def plainest(entry: str) -> str:
+    """The one spelling to use where there is no room for several."""
+    return tidy(_NAME_START.split(entry)[-1] if isinstance(entry, Fragment) else entry)
+
+
+def without_remark(entry: str) -> list[str]:
+    """`a.jpg` for `a.jpg  # blurred`, if there is just one name to keep."""
+    ends = [match.end() for match in _NAME_END.finditer(entry)]
+    return spellings(entry[: ends[0]]) if len(ends) == 1 and ends[0] < len(entry) else []
+
+
+def extension(entry: str) -> str:
+    match = _FINAL_EXTENSION.search(tidy(entry)[-16:])
+    return match[0] if match else ""
+
+
+def has_offset(entry: str) -> bool:
+    return bool(_PLACE_IN_FILE.search(entry))
+
+
+def is_url(entry: str) -> bool:
+    return bool(_URL.match(entry))
+
+
+def is_absolute(name: str) -> bool:
+    return name.startswith("/") or bool(_DRIVE.match(name))
+
+
+def is_placeholder(entry: str) -> bool:
+    return entry.strip().lower() in _PLACEHOLDERS
+
+
+def _unquote(entry: str) -> str:
+    name = entry.strip().strip(_INVISIBLE)
+    return name[1:-1].strip() if len(name) > 1 and name[0] == name[-1] in "\"'" else name
+
+
+def _encodings(name: str) -> list[str]:
+    """Accents composed and not, and Windows' own encoding in place of UTF-8."""
+    names = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
+    if not name.isprintable():  # as surrogate escapes are not
+        with contextlib.suppress(UnicodeError):
+            text = name.encode("utf-8", "surrogateescape").decode("cp1252")
+            names += [text, unicodedata.normalize("NFD", text)]
+    return names
