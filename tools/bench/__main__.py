@@ -17,7 +17,7 @@ from tools import CHECKOUT
 from tools.bench import BenchError, machine, publish
 from tools.bench.lab import Lab, Settings
 from tools.bench.results import Table
-from tools.bench.scenarios import SCENARIOS, summary
+from tools.bench.scenarios import BY_DEFAULT, SCENARIOS, summary
 from tools.bench.systems import NAMES
 
 DOCS = CHECKOUT / "docs"
@@ -31,7 +31,7 @@ def select(wanted: Sequence[str]) -> list[str]:
         if not matches:
             raise click.UsageError(f"no scenario {word!r}; --help lists them")
         chosen += matches
-    return list(dict.fromkeys(chosen or SCENARIOS))
+    return list(dict.fromkeys(chosen or BY_DEFAULT))
 
 
 @click.command(epilog="\b\n" + "\n".join(f"{name:15}{summary(name)}" for name in SCENARIOS))

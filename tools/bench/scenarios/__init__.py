@@ -7,7 +7,17 @@ from functools import partial
 
 from tools.bench.lab import Lab
 from tools.bench.results import Table
-from tools.bench.scenarios import capacity, cluster, hits, misses, pytorch, scale, workloads, writes
+from tools.bench.scenarios import (
+    capacity,
+    cluster,
+    decoders,
+    hits,
+    misses,
+    mlperf,
+    pytorch,
+    scale,
+    writes,
+)
 
 SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "wait-110k": partial(hits.wait, file_bytes=110_000),
@@ -31,16 +41,18 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "shared-traffic": cluster.traffic,
     "shared-hit": cluster.local_hit,
     "shared-failure": cluster.failure,
-    "mlperf": workloads.mlperf,
-    "decode-crops": workloads.crops,
-    "decode-labels": workloads.labels,
-    "decode-clips": workloads.clips,
-    "decode-seeks": workloads.seeks,
+    "mlperf": mlperf.imitation,
+    "dlio": mlperf.dlio,
+    "decode-crops": decoders.crops,
+    "decode-labels": decoders.labels,
+    "decode-clips": decoders.clips,
+    "decode-seeks": decoders.seeks,
     "walk": scale.walk,
     "crowd": scale.crowd,
     "scale-folders": partial(scale.growth, folders=1000),
     "scale-flat": partial(scale.growth, folders=1),
 }
+BY_DEFAULT = [name for name in SCENARIOS if name != "dlio"]
 
 
 def summary(name: str) -> str:

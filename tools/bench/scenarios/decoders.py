@@ -1,36 +1,17 @@
-"""Workloads that others designed, scaled down."""
+"""Common kinds of loader, with their real decoders."""
 
 from __future__ import annotations
 
 from tools.bench import BenchError
-from tools.bench.datasets import Files, shuffled
+from tools.bench.datasets import shuffled
 from tools.bench.lab import Lab
 from tools.bench.media import Clips, LabelledPhotos, LongVideo, Media, PngPairs
 from tools.bench.readers import train
 from tools.bench.results import Table
-from tools.bench.scenarios.capacity import cache_bytes, planned_epochs
 from tools.bench.systems import CACHES, NAMES, ORIGIN, RCLONE, SSD
 
 LATENCY_S = 0.003
 BATCH = 4
-
-
-def mlperf(lab: Lab) -> Table:
-    """An imitation of MLPerf Storage's small-file workload."""
-    dataset = Files(lab.scaled(1920), 323_000)
-    table = Table(
-        f"An imitation of MLPerf Storage, not `dlio-benchmark`: {dataset.count:,} shuffled files "
-        "of 323 kB on a 3 ms origin, cache 40%, each next epoch given to `warm --no-wait`. Eight "
-        "readers, which do not decode, feed a step of 47.55 ms with batches of 24. The third "
-        "epoch, without its first batch. The pass mark is 85%."
-    )
-    utilisation = table.row("Accelerator utilisation, %", at_least=(95,))
-    origin = lab.origin(lab.in_ram(dataset), LATENCY_S)
-    for name in lab.chosen():
-        with lab.system(name, dataset, origin.path, cache_bytes(dataset)) as system:
-            run, _ = next(planned_epochs(system, origin, dataset, 8, 24, 0.04755))
-        utilisation.add(name, 100 * run.utilisation)
-    return table
 
 
 def crops(lab: Lab) -> Table:
