@@ -1,6 +1,6 @@
 """Times the loading of each batch, in whichever worker or thread does it.
 
-The `fetch` event holds `thread` (its id as the mount sees it), `start`, `end`, `indices`, and
+The `fetch` event holds `threads` (ids as the mount sees them), `start`, `end`, `indices`, and
 `stamps`: when work on each index began, or nothing if the dataset took them all at once. The mount
 knows when each file was opened and by whom, so together they tell which files make which sample,
 whatever library opens them. `cpu` and `queued` are the nanoseconds that the thread ran and waited
@@ -43,7 +43,7 @@ class Fetch:
         )
         link.send(
             "fetch",
-            thread=self._thread,
+            threads=[self._thread, *_helper_threads(self._thread)],
             dataset_id=self._dataset_id,
             indices=self._indices,
             stamps=self._stamps,
@@ -94,6 +94,13 @@ def _thread_id() -> int:
         mountpoint = link.sync().get("mountpoint") if contained else None
         _mount_thread_ids[own] = (mountpoint and _ask_mount(mountpoint)) or own
     return _mount_thread_ids[own]
+
+
+def _helper_threads(loading: int) -> list[int]:
+    """In a worker, all threads work for the batch: some decoders open files from their own."""
+    if loading != os.getpid() or not sys.modules["torch.utils.data"].get_worker_info():
+        return []
+    return [thread for thread in map(int, os.listdir("/proc/self/task")) if thread != loading]
 
 
 def _ask_mount(mountpoint: str) -> int | None:

@@ -8,10 +8,10 @@ pass      A loader starts over: `loader`, `dataset` (names), `dataset_id`, `shar
 epoch     `loader` starts on a new order. `foreseen`: it is the one sent as upcoming;
           `interrupted`: the one before was not finished.
 order     More `indices` of the current or `upcoming` order of `loader`, with `guesses` at each
-          one's paths, NUL-joined; `last` ends it; `repeat`: the upcoming order is the current again.
+          one's paths; `last` ends it; `repeat`: the upcoming order is the current again.
 abandon   What was sent of `loader`'s order is wrong.
 step      The script waited for `loader` from `start` to `end`, for its `phase`: start, batch, end.
-fetch     `thread` loaded a batch; see `fetches.py`.
+fetch     A batch was loaded; see `fetches.py`.
 notice    `text` for the user, to be said once.
 sync      Asks for a line in reply, once all before it has been acted on.
 """

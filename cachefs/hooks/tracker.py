@@ -47,6 +47,10 @@ class _Names:
         return name
 
 
+class _Identity:
+    """Stands for a loader for as long as it or any of its iterators lives."""
+
+
 class _History:
     """What outlives a loader's iterators."""
 
@@ -59,6 +63,7 @@ class _History:
 
 
 _dataset_names, _loader_names = _Names(), _Names()
+_identities: weakref.WeakKeyDictionary[Any, _Identity] = weakref.WeakKeyDictionary()
 _histories: dict[str, _History] = {}
 os.register_at_fork(after_in_child=_histories.clear)
 
@@ -70,7 +75,8 @@ class Tracker:
         self._size = None if self._streamed else length(dataset)
         label = type(dataset).__name__ + (f"[{self._size}]" if self._size else "")
         self._dataset_name = _dataset_names.of(dataset, label)
-        self._name = _loader_names.of(loader, label)
+        self._identity = _identities.setdefault(loader, _Identity())
+        self._name = _loader_names.of(self._identity, label)
         self._history = _histories.setdefault(self._name, _History())
         self._persistent = bool(loader.persistent_workers)
         self._seed_generator = None if self._persistent else loader.generator

@@ -1,29 +1,24 @@
-"""Finds the sample that each real open belongs to, by who opened it and when. Does no mount I/O."""
+"""Finds the sample that each real open belongs to, by who opened it and when. Does no I/O."""
 
 from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 KEPT_S = 120.0  # a batch that takes longer than this teaches nothing
 
 
 class OpenLog:
-    def __init__(self, workers: Container[int]) -> None:
-        self._workers = workers
+    def __init__(self) -> None:
         self._opens: defaultdict[int, list[tuple[float, bytes]]] = defaultdict(list)
-        self._owners: dict[int, int] = {}
         self._complete_since = 0.0
         self._pruned_at = 0.0
 
     def add(self, threads: list[int], times: list[float], places: Iterable[bytes]) -> None:
-        for thread in set(threads) - self._owners.keys():
-            process = _process_of(thread)
-            self._owners[thread] = process if process in self._workers else thread
         for thread, time, place in zip(threads, times, places, strict=True):
-            self._opens[self._owners[thread]].append((time, place))
+            self._opens[thread].append((time, place))
 
     def note_gap(self, until: float) -> None:
         """Opens before `until` may be missing."""
@@ -35,7 +30,6 @@ class OpenLog:
             return
         self._pruned_at = now
         self.note_gap(now - KEPT_S)
-        self._owners.clear()
         for thread, opens in list(self._opens.items()):
             opens[:] = [entry for entry in opens if entry[0] >= now - KEPT_S]
             if not opens:
@@ -44,11 +38,13 @@ class OpenLog:
     def claim(self, fetch: dict[str, Any]) -> list[tuple[int, list[bytes]]]:
         """Each index of a `fetch` event with the files opened for it; nothing if that is unsure."""
         start, end, indices = fetch["start"] / 1e9, fetch["end"] / 1e9, fetch["indices"]
-        log = self._opens[fetch["thread"]]
-        log.sort(key=_time)  # several mounts, or several threads of a worker
-        first, last = (bisect.bisect(log, time, key=_time) for time in (start, end))
-        opens = log[first:last]
-        del log[:last]
+        opens = []
+        for log in filter(None, map(self._opens.get, fetch["threads"])):
+            log.sort(key=_time)  # it may come from several mounts
+            first, last = (bisect.bisect(log, time, key=_time) for time in (start, end))
+            opens += log[first:last]
+            del log[:last]
+        opens.sort(key=_time)
         if start < self._complete_since or not indices:
             return []
         if len(fetch["stamps"]) == len(indices):
@@ -67,12 +63,3 @@ class OpenLog:
 
 def _time(entry: tuple[float, bytes]) -> float:
     return entry[0]
-
-
-def _process_of(thread: int) -> int:
-    """Video decoders open files from threads of their own."""
-    try:
-        with open(f"/proc/{thread}/status", "rb") as status:
-            return next((int(line[5:]) for line in status if line.startswith(b"Tgid:")), thread)
-    except OSError:
-        return thread

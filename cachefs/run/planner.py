@@ -57,7 +57,7 @@ class Planner:
         self._by_worker: dict[int, _Loader] = {}
         self._by_dataset: dict[tuple[int, int], _Loader] = {}  # for loaders without workers
         self._fetches: list[tuple[_Loader, dict[str, Any]]] = []
-        self._log = OpenLog(self._by_worker)
+        self._log = OpenLog()
         self.mounts = Mounts(mountpoint, self._log, say)
         self.plans = 0
         self.planned_files = 0

@@ -83,10 +83,11 @@ class Watcher:
         elif event.kind == "sync":
             event.reply(mountpoint=self._planner.mounts.mountpoint)
         elif self._planning:
+            if event.kind == "epoch":
+                with self._contained():
+                    self._close_last_epoch()
             with self._contained():
                 getattr(self._planner, handler)(event.pid, event.fields)
-                if event.kind == "epoch":
-                    self._close_last_epoch()
 
     def _close_last_epoch(self) -> None:
         self._planner.learn()

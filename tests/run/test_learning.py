@@ -3,17 +3,17 @@
 from cachefs.run.opens import KEPT_S, OpenLog
 from cachefs.run.samples import MAX_INDEX, TRIAL_SAMPLES, SampleFiles
 
-THREAD, OTHER = 1 << 23, (1 << 23) + 1  # above any real id
+THREAD, OTHER = 41, 42
 
 
 def fetch(indices, stamps_s, start_s=10, end_s=20):
     stamps = [stamp * 1e9 for stamp in stamps_s]
     span = {"start": start_s * 1e9, "end": end_s * 1e9}
-    return {"thread": THREAD, "indices": indices, "stamps": stamps, **span}
+    return {"threads": [THREAD], "indices": indices, "stamps": stamps, **span}
 
 
 def log_of(*opens):
-    log = OpenLog(workers=())
+    log = OpenLog()
     log.add(*map(list, zip(*opens, strict=True)))
     return log
 
