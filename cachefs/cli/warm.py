@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachefs.channel import Channel
+from cachefs.channel import Channel, ChannelError, list_mounts
 from cachefs.cli.locate import choose_mount
+from cachefs.cli.options import FOLDER, MOUNT, PATH, json_option
 from cachefs.errors import CachefsError, UsageError
+from cachefs.printable import printable
 from cachefs.units import format_size
 
 if TYPE_CHECKING:
@@ -34,16 +36,16 @@ Example:
 
 
 @click.command(epilog=_EXAMPLE)
-@click.argument("indexes", metavar="INDEX...", nargs=-1)
+@click.argument("indexes", metavar="INDEX...", nargs=-1, type=PATH)
 @click.option(
     "--mount",
-    metavar="MOUNT",
+    type=MOUNT,
     help="Default: found from the paths, else the working folder, else the only mount.",
 )
 @click.option(
     "--base",
     "bases",
-    metavar="DIR",
+    type=FOLDER,
     multiple=True,
     help="The folder that entries are relative to: absolute, or from the origin's root. "
     "Repeatable.",
@@ -67,7 +69,7 @@ Example:
 @click.option("--dry-run", is_flag=True, help="Print the resolved files and fetch nothing.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if any listed file is missing.")
 @click.option("--cancel", is_flag=True, help="Drop the plans of these indexes, or all plans.")
-@click.option("--json", "as_json", is_flag=True, help="Report as one JSON object.")
+@json_option
 def warm(
     indexes: tuple[str, ...],
     mount: str | None,
@@ -137,8 +139,6 @@ def _plan_name(index_name: str) -> str:
 
 def _cancel(indexes: tuple[str, ...], explicit: str | None, as_json: bool) -> None:
     """An index may be gone by now, so without other clues every mount is asked for its plan."""
-    from cachefs.channel import ChannelError, list_mounts
-
     names = [_plan_name(name) for name in indexes]
     everywhere = {m.connection: m for m in list_mounts()} if names and explicit is None else {}
     count = 0
@@ -299,7 +299,7 @@ def _judge(reports: list[Report], strict: bool) -> None:
 
 def _complaints(report: Report, strict: bool) -> Iterator[tuple[str, bool]]:
     def such_as(sort: str) -> str:
-        return "such as " + ", ".join(map(repr, report["examples"][sort][:3]))
+        return "such as " + ", ".join(f"'{path}'" for path in report["examples"][sort][:3])
 
     origin, listed = report["origin"], _n(report["files"], "listed file")
     if not report["files"]:
@@ -326,4 +326,4 @@ def _n(count: int, noun: str) -> str:
 
 def _say(message: str) -> None:
     # Through sys.stderr as it is now: the progress bar replaces it, to keep lines above itself.
-    print(f"cachefs: {message}", file=sys.stderr)
+    print(f"cachefs: {printable(message)}", file=sys.stderr)

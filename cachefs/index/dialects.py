@@ -17,7 +17,7 @@ _WORD = re.compile(r'"[^"]*"(?!\S)|\S+')
 
 def line_batches(pieces: Iterable[str], head: str) -> Iterator[list[str]]:
     """The lines that are not empty, a piece's worth at a time. `head` shows what ends a line."""
-    end = "\0" if "\0" in head else "\r" if "\r" in head and "\n" not in head else "\n"
+    end = _line_end(head)
     held: list[str] = []
     held_chars = 0
     for piece in pieces:
@@ -35,6 +35,13 @@ def line_batches(pieces: Iterable[str], head: str) -> Iterator[list[str]]:
         held_chars += len(rest)
     if lines := _lines("".join([*held, end]), end):
         yield lines
+
+
+def _line_end(head: str) -> str:
+    """Names in a NUL-separated list may hold newlines, and a stray NUL may sit in plain text."""
+    if head.count("\0") >= max(1, head.count("\n")) or re.search(r"[^\n]\0\Z", head[-2:]):
+        return "\0"
+    return "\r" if "\r" in head and "\n" not in head else "\n"
 
 
 def _lines(text: str, end: str) -> list[str]:

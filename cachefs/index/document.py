@@ -121,7 +121,7 @@ class _Cursor:
             if ahead > max_chars:
                 return _TOO_LONG
             length = 0 if problem else end - self._at
-            if not self._read_more(min(ahead, max_chars)):
+            if not self._read_more(min(ahead, max_chars - ahead)):
                 if problem:
                     raise self._malformed(problem[0], self._at + problem[1])
                 self._at += length
@@ -259,6 +259,6 @@ def _flatten(value: Any, name: str, record: dict[str, Any], depth: int) -> None:
                 _flatten(key, prefix + "key", record, depth + 1)
                 key = "value"
             _flatten(member, prefix + key, record, depth + 1)
-    elif isinstance(value, list) and value and not type(value[0]) is type(value[-1]) is _Number:
+    elif isinstance(value, list) and set(map(type, value)) != {_Number}:
         for element in value:  # boxes and polygons, most of a large file, were skipped just now
             _flatten(element, name, record, depth + 1)

@@ -19,7 +19,7 @@ _SHOWN = 4
 _SUGGESTION_LISTINGS = 16  # on each level
 _SUGGESTION_ROWS = 2000
 _SUGGESTION_FIELDS = 16
-REMEDY = "say where they are with --base, --template or --replace-prefix"
+_REMEDY = "say where they are with --base, --template or --replace-prefix"
 
 
 def describe(table: Table, picks: Sequence[Pick], detector: Detector | None = None) -> str:
@@ -69,7 +69,7 @@ def suggest(table: Table, survey: Survey) -> str | None:
 def nothing_found(table: Table, detector: Detector, origin: str) -> str:
     if detector.path_like:
         example = detector.path_like[0].entries[-1][:200]
-        return f"lists files such as {example!r}, but none was found in {origin}; {REMEDY}"
+        return f"lists files such as {example!r}, but none was found in {origin}; {_REMEDY}"
     return (
         f"names no file in {origin}; build paths from its fields ({fields(table)}) with --template"
     )

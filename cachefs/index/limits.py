@@ -1,11 +1,11 @@
 """What an index may not exceed. Each is far above real files; docs/indexes.md states them."""
 
-LINE_CHARS = 16 << 20  # also one JSON record, and one quoted CSV record
+LINE_CHARS = 8 << 20  # also one JSON record
 NESTING_LEVELS = 100
 DECOMPRESSED_BYTES = 64 << 30
 # A bomb shows by its ratio long before its size. gzip tops out near 1,000 and lists near 100.
 EXPANSION_RATIO = 500
-EXPANSION_GRACE_BYTES = 64 << 20
+EXPANSION_GRACE_BYTES = 512 << 20  # the ratio applies only beyond this
 PATH_BYTES = 4095  # the kernel's own
 
 

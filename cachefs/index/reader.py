@@ -21,6 +21,7 @@ from cachefs.index.table import Template
 from cachefs.index.tally import Tally
 from cachefs.index.text import read_text
 from cachefs.index.view import FILE, MISSING, View, encode, from_os
+from cachefs.printable import printable
 
 _ABSOLUTE_NAME = re.compile(r"(?<![^\s\0\"',;|])/[^\0\t\r\n\"]{1,1000}")
 _CLUES = 5
@@ -149,7 +150,7 @@ class Index:
         try:
             yield
         except Unreadable as error:
-            raise CachefsError(f"{self.label} {error}") from None
+            raise CachefsError(printable(f"{self.label} {error}")) from None
 
 
 def _bases(view: View, names: Sequence[str]) -> list[str]:

@@ -15,8 +15,9 @@ from urllib.parse import unquote
 _EXTENSION = r"\.\d?[A-Za-z][A-Za-z0-9]{0,11}"
 _FINAL_EXTENSION = re.compile(_EXTENSION + r"\Z")
 _NAME_END = re.compile(_EXTENSION + r"(?=[\s,;|\"':<>)\]}#]|\Z)")
-_NAME_START = re.compile(r"[\s,;|'=(\[{*:]+")
-_BARRIER = re.compile(r"[\t\"<>|]")  # assumed absent from a name that stands in running text
+_NAME_START = re.compile(r"[\s,;|'\"<>=(\[{*:]+")
+_BARRIER = re.compile(r"[\t\"<>]")  # seldom part of a name
+_WORD_BREAK = re.compile(r"[\s,;|\"<>]")
 _PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
 _URL = re.compile(r"(?!file:)[A-Za-z][A-Za-z0-9+.-]+://")
 _DRIVE = re.compile(r"[A-Za-z]:/")
@@ -41,17 +42,17 @@ class Words(str):
 def fragments(line: str) -> tuple[Fragment, ...]:
     """One for everything in `line` that ends like a file name, except URLs."""
     found = (
-        Fragment(_BARRIER.split(line[max(0, end - _FRAGMENT_CHARS) : end])[-1])
+        Fragment(line[max(0, end - _FRAGMENT_CHARS) : end])
         for end in (match.end() for match in _NAME_END.finditer(line))
     )
-    return tuple(text for text in found if "://" not in text.rpartition(" ")[2].rpartition(",")[2])
+    return tuple(text for text in found if "://" not in _WORD_BREAK.split(text)[-1])
 
 
 def spellings(entry: str) -> list[str]:
     """The names that `entry` may mean, the most literal first."""
     if isinstance(entry, Fragment):
-        starts = [match.end() for match in _NAME_START.finditer(entry)][-_FRAGMENT_STARTS:]
-        names = [name for start in (0, *starts) for name in (entry[start:], tidy(entry[start:]))]
+        ends = [*_endings(_BARRIER.split(entry)[-1]), *_endings(entry)]
+        names = [name for end in dict.fromkeys(ends) for name in (end, tidy(end))]
     elif isinstance(entry, Words):
         words = entry.split(" ")[:_FRAGMENT_STARTS]
         names = [" ".join(words[:count]) for count in range(len(words), 0, -1)]
@@ -103,6 +104,12 @@ def is_absolute(name: str) -> bool:
 
 def is_placeholder(entry: str) -> bool:
     return entry.strip().lower() in _PLACEHOLDERS
+
+
+def _endings(text: str) -> list[str]:
+    """`text` from each place where a name might start, the longest first."""
+    starts = [match.end() for match in _NAME_START.finditer(text)][-_FRAGMENT_STARTS:]
+    return [text[start:] for start in (0, *starts)]
 
 
 def _unquote(entry: str) -> str:

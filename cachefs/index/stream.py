@@ -6,11 +6,13 @@ Bytes that are not UTF-8 become surrogate escapes, so every name survives whatev
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import os
 import re
 import select
 import time
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -111,25 +113,39 @@ class Stream:
         return bytes(head)
 
     def _decompress(self, kind: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        # A trial run over the start refuses a bomb before its millions of entries are acted on.
+        start, rest = _peek(chunks, limits.EXPANSION_GRACE_BYTES // limits.EXPANSION_RATIO)
+        with contextlib.suppress(_Damaged):
+            deque(self._bounded(_expand(kind, iter([start]))), maxlen=0)
+        return self._bounded(_expand(kind, chain([start], rest)))
+
+    def _bounded(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         total = 0
-        try:
-            for chunk in _unzstd(chunks) if kind == "zstd" else _unpack(kind, chunks):
-                total += len(chunk)
-                allowed = self._raw_bytes * limits.EXPANSION_RATIO
-                if total > max(allowed, limits.EXPANSION_GRACE_BYTES):
-                    raise Unreadable(
-                        f"expands more than {limits.EXPANSION_RATIO} times, the limit; "
-                        "if it really is a list, unpack it first"
-                    )
-                if total > limits.DECOMPRESSED_BYTES:
-                    raise Unreadable(
-                        f"expands beyond {limits.DECOMPRESSED_BYTES >> 30} GiB, the limit; split it"
-                    )
-                yield chunk
-        except Unreadable:
-            raise
-        except Exception as error:  # each codec has its own types, with no common base
-            raise Unreadable(f"is damaged {kind} data ({error}); get it again") from None
+        for chunk in chunks:
+            total += len(chunk)
+            if total > max(self._raw_bytes * limits.EXPANSION_RATIO, limits.EXPANSION_GRACE_BYTES):
+                raise Unreadable(
+                    f"expands more than {limits.EXPANSION_RATIO} times, the limit; "
+                    "if it really is a list, unpack it first"
+                )
+            if total > limits.DECOMPRESSED_BYTES:
+                raise Unreadable(
+                    f"expands beyond {limits.DECOMPRESSED_BYTES >> 30} GiB, the limit; split it"
+                )
+            yield chunk
+
+
+class _Damaged(Unreadable):
+    pass
+
+
+def _expand(kind: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from _unzstd(chunks) if kind == "zstd" else _unpack(kind, chunks)
+    except Unreadable:
+        raise
+    except Exception as error:  # each codec has its own types, with no common base
+        raise _Damaged(f"is damaged {kind} data ({error}); get it again") from None
 
 
 class _ChunkFile(io.RawIOBase):
@@ -179,9 +195,9 @@ def _unzstd(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise EOFError("it ends early")
 
 
-def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+def _peek(chunks: Iterator[bytes], size: int = _MAGIC_BYTES) -> tuple[bytes, Iterator[bytes]]:
     start = b""
-    while len(start) < _MAGIC_BYTES and (chunk := next(chunks, b"")):
+    while len(start) < size and (chunk := next(chunks, b"")):
         start += chunk
     return start, chunks
 

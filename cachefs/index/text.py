@@ -133,7 +133,12 @@ class _Layout:
         table = self._table(split)
         columns = [list(pick.template.render(table)) for pick in self.picks]
         if self._is_split and not self._reading.templates:
-            for i in [i for i, row in enumerate(split.rows) if len(row) != self._width]:
+            odd = {i for i, row in enumerate(split.rows) if len(row) != self._width}
+            if self.dialect is WORDS:  # a space in a name may make up for a shorter caption
+                for pick, column in zip(self.picks, columns, strict=True):
+                    ends = tuple(pick.extensions or [""])
+                    odd.update(i for i, cell in enumerate(column) if not str(cell).endswith(ends))
+            for i in odd:
                 cells = self._irregular([c[i] for c in columns], split.rows[i], split.lines[i])
                 for column, cell in zip(columns, cells, strict=True):
                     column[i] = cell
@@ -242,7 +247,7 @@ class _Layout:
             return "/" not in text and not extension(text)
         return not re.search(r"[\d/]", text) and all(re.search(r"\d", other) for other in found)
 
-    def _irregular(self, cells: list[Cell], row: list[str], line: str) -> list[Cell]:
+    def _irregular(self, cells: list[Cell], row: list[str], line: str) -> Sequence[Cell]:
         """The picks' cells for a row with more or fewer fields than most."""
         if all(pick.extensions and pick.template.sole_field for pick in self.picks):
             named = [cell for cell in cells if isinstance(cell, str) and extension(cell)]

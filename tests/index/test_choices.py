@@ -72,6 +72,12 @@ def test_names_are_bytes(tree):
     assert tree.read(json.dumps(files)).paths == files
 
 
+def test_a_stray_nul_does_not_make_a_list_nul_separated(tree):
+    files = tree.add(["a.jpg", "b.jpg", "a\nb\nc"])
+    assert tree.read("a.jpg,x\0y\nb.jpg,z\n").paths == files[:2]
+    assert tree.read("a\nb\nc\0").paths == files[2:]
+
+
 def test_missing_entries_are_counted_wherever_they_stand(tree):
     tree.add(["a.jpg", "b.jpg", "c.jpg", "d.jpg"])
     for form in ("{}", "{} 0", "{},x", '{{"p": "{}"}}'):
@@ -101,6 +107,7 @@ def test_a_plain_list_is_read_to_its_end_though_its_start_is_missing(tree, small
     ("usual", "late", "files"),
     [
         ("{} 0", "my late.jpg 1", ["my late.jpg"]),
+        ("{} a dog", "my late.jpg rain", ["my late.jpg"]),
         ("u {}", "u flac -cds late.flac |", ["late.flac"]),
         ("{},0", "late, really.jpg,1", ["late, really.jpg"]),
         ("{},x", 'late.jpg,"one\n' + "more, text\n" * 50 + 'end"', ["late.jpg"]),
@@ -250,7 +257,7 @@ def test_sqlite(tree, pack):
         CREATE TABLE meta (name, value); INSERT INTO meta VALUES ('version', 2);
         CREATE TABLE annos (id INTEGER PRIMARY KEY, video TEXT, feature BLOB);
         CREATE INDEX by_video ON annos (video, feature);
-        INSERT INTO annos VALUES (1, 'b.mp4', zeroblob(9000)), (2, NULL, x'ff00'), (3, 'a.mp4', NULL);
+        INSERT INTO annos VALUES (1, 'b.mp4', zeroblob(9000)), (2, NULL, x'ff'), (3, 'a.mp4', 0);
         CREATE TABLE "odd "" name" (image); INSERT INTO "odd "" name" VALUES ('c.jpg');
         CREATE VIEW endless AS WITH RECURSIVE r(x) AS (SELECT 1 UNION ALL SELECT x FROM r)
             SELECT x FROM r;
@@ -306,7 +313,8 @@ def test_limits_on_size(tree, monkeypatch):
     assert "line longer than 1 MiB" in refusal(tree, b"a.jpg\n" + b"x" * (2 << 20))
     assert "record longer than 1 MiB" in refusal(tree, b'["' + b"x" * (4 << 20))
     for pack in (gzip.compress, zstandard.compress):
-        assert "expands more than" in refusal(tree, pack(b"\n" * (8 << 20)))
+        assert "expands more than" in refusal(tree, pack(b"b.jpg\n" * (2 << 20)))
+        assert b"b.jpg" not in tree.probed
     monkeypatch.setattr(limits, "DECOMPRESSED_BYTES", 100)
     assert "expands beyond" in refusal(tree, gzip.compress(b"a.jpg\n" * 100))
 

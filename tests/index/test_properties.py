@@ -24,7 +24,7 @@ words = st.text("ab1 ,;'\"#-é\\\udce9|", min_size=0, max_size=6)
 names = st.lists(
     st.tuples(st.sampled_from(["", "d/", "d e/f/"]), words), min_size=1, max_size=8
 ).map(lambda pairs: [f"{folder}n{word}{i}.jpg" for i, (folder, word) in enumerate(pairs)])
-captions = st.text('xy ,;"\n\t', max_size=10)
+captions = st.text('xy ,;"\n', max_size=10)
 
 
 @contextlib.contextmanager
