@@ -51,7 +51,7 @@ class Link:
                 if self._socket is None:
                     self._socket = socket.socket(socket.AF_UNIX)
                     self._socket.settimeout(SEND_TIMEOUT_S)
-                    self._socket.connect(self._address)
+                    self._socket.connect("\0" + self._address)
                 self._socket.sendall(line, socket.MSG_NOSIGNAL)
             except OSError:
                 self._address = None

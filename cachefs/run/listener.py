@@ -12,15 +12,13 @@ import os
 import queue
 import resource
 import selectors
-import shutil
 import socket
 import struct
-import tempfile
 import threading
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-MAX_ADDRESS_BYTES = 107  # of a Unix socket
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -46,11 +44,10 @@ class Listener:
 
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        roomy = len(os.fsencode(tempfile.gettempdir())) + 32 < MAX_ADDRESS_BYTES
-        self._folder = tempfile.mkdtemp(prefix="cachefs-run-", dir=None if roomy else "/tmp")
-        self.address = os.path.join(self._folder, "socket")
+        # An abstract name, which needs no folder and cannot be left behind.
+        self.address = f"cachefs-run-{uuid.uuid4().hex}"
         self._server = socket.socket(socket.AF_UNIX)
-        self._server.bind(self.address)
+        self._server.bind("\0" + self.address)
         self._server.listen(socket.SOMAXCONN)
         self._stop = os.eventfd(0)
         self._selector = selectors.DefaultSelector()
@@ -64,7 +61,6 @@ class Listener:
 
     def stop(self) -> None:
         os.eventfd_write(self._stop, 1)
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _serve(self) -> None:
         try:
@@ -81,8 +77,11 @@ class Listener:
         connection, _ = self._server.accept()
         connection.setblocking(False)
         who = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        peer = _Peer(pid=_CREDENTIALS.unpack(who)[0])
-        self._selector.register(connection, selectors.EVENT_READ, peer)
+        pid, uid, _ = _CREDENTIALS.unpack(who)
+        if uid == os.geteuid():  # the name has no modes, and plans are made with our rights
+            self._selector.register(connection, selectors.EVENT_READ, _Peer(pid))
+        else:
+            connection.close()
 
     def _receive(self, connection: socket.socket, peer: _Peer) -> None:
         try:

@@ -20,6 +20,7 @@ from cachefs.run.mounts import Mounts
 from cachefs.run.opens import OpenLog
 from cachefs.run.samples import SampleFiles
 
+PATIENCE_SAMPLES = 1000  # that may open nothing before the user hears of it
 SETTLED_PER_WORK = 20_000  # indices checked in one piece of work
 
 
@@ -129,6 +130,7 @@ class Planner:
                 self._withdraw(loader.files)
             if loader.files.erratic:
                 self._say(f"{loader.dataset} opens other files for an index each time: no plan")
+        self._check_mount_is_read(after_samples=PATIENCE_SAMPLES)
         self._log.prune(time.monotonic())
 
     def work(self) -> bool:
@@ -153,9 +155,16 @@ class Planner:
         self.learn()
         self.mounts.count_traffic()
         self.mounts.close()
-        seen = [files for files in self._datasets.values() if files.samples_seen]
-        if seen and not any(files.files_seen for files in seen) and not self.mounts.bypassed:
-            self._say("loading samples opened no file on the mount, so it had nothing to speed up")
+        self._check_mount_is_read(after_samples=1)
+
+    def _check_mount_is_read(self, after_samples: int) -> None:
+        datasets = self._datasets.values()
+        unread = not any(files.files_seen for files in datasets) and not self.mounts.bypassed
+        if unread and sum(files.samples_seen for files in datasets) >= after_samples:
+            self._say(
+                "loading samples opens no file on the mount, so nothing is fetched ahead; "
+                "if the script reads the origin's own path, point it to the mount"
+            )
 
     def _advance(self, loader: _Loader) -> bool:
         if loader.current and not loader.current.done:

@@ -92,6 +92,7 @@ class _Witness:
             return set()
         with self._process, open(f"/proc/{self._process.pid}/status") as status:
             pending = next(int(line[7:], 16) for line in status if line.startswith("ShdPnd:"))
+            self._process.kill()
         return {number for number in PASSED_ON if pending >> (number - 1) & 1}
 
 

@@ -135,8 +135,3 @@ def test_an_unfamiliar_pytorch_is_left_alone(tmp_path):
     result = run_python("from torch.utils.data.dataloader import *; print(VALUE)", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "3\n")
     assert result.stderr.count("left alone") == 1
-
-
-def test_nothing_is_left_in_the_temporary_folder(tmp_path):
-    assert run_python("pass", env={**os.environ, "TMPDIR": str(tmp_path)}).returncode == 0
-    assert not list(tmp_path.iterdir())
