@@ -1,0 +1,27 @@
+"""A file's attributes, in the one form that the origin, the tables and the engines share."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+ATTRS = struct.Struct("<QQQqqqIIIII4x")
+
+
+class Attrs(NamedTuple):
+    ino: int
+    size: int
+    blocks: int
+    atime_ns: int
+    mtime_ns: int
+    ctime_ns: int
+    mode: int
+    nlink: int
+    uid: int
+    gid: int
+    rdev: int
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        """What must be unchanged for cached bytes to be the file's bytes."""
+        return self.size, self.mtime_ns, self.ctime_ns

@@ -1,0 +1,119 @@
+"""The Linux calls that Python's `os` lacks. Each raises OSError, and releases the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import signal
+import struct
+from typing import Any
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+_long = ctypes.c_long
+
+MS_RDONLY, MS_NOSUID, MS_NODEV = 1, 2, 4
+MNT_FORCE, MNT_DETACH = 1, 2
+RENAME_EXCHANGE = 2
+FALLOC_PUNCH_HOLE = 3  # with KEEP_SIZE, which it requires
+
+_SYS_OPENAT2 = 437
+_SYS_GETDENTS64, _SYS_SETGROUPS, _SYS_RENAMEAT2 = {
+    "x86_64": (217, 116, 316),
+    "ppc64le": (202, 81, 357),
+}.get(platform.machine(), (61, 159, 276))  # the generic table: Arm, RISC-V
+_OPEN_HOW = struct.Struct("QQQ")
+_RESOLVE_NO_SYMLINKS_BENEATH = 0x04 | 0x08
+
+
+def _checked(result: Any) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def fd_path(fd: int) -> bytes:
+    """A path that leads to exactly this open file, for calls that take no descriptor."""
+    return b"/proc/self/fd/%d" % fd
+
+
+def open_beneath(folder_fd: int, path: bytes, flags: int, mode: int = 0) -> int:
+    """openat2 that follows no symlink and never leaves the folder. ENOSYS before Linux 5.6."""
+    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS_BENEATH)
+    return _checked(_libc.syscall(_SYS_OPENAT2, folder_fd, path, how, _long(len(how))))
+
+
+def getdents(fd: int) -> bytes:
+    """The next `linux_dirent64` records of a folder; empty at its end."""
+    buffer = ctypes.create_string_buffer(128 << 10)
+    count = _checked(_libc.syscall(_SYS_GETDENTS64, fd, buffer, len(buffer)))
+    return ctypes.string_at(buffer, count)
+
+
+def rename(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int) -> None:
+    _checked(_libc.syscall(_SYS_RENAMEAT2, old_folder, old, new_folder, new, flags))
+
+
+def set_times(path: bytes, atime: tuple[int, int], mtime: tuple[int, int]) -> None:
+    """utimensat with raw (seconds, nanoseconds) pairs, so UTIME_NOW and UTIME_OMIT pass."""
+    _checked(_libc.utimensat(-100, path, struct.pack("qqqq", *atime, *mtime), 0))
+
+
+def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
+    _checked(_libc.fallocate(fd, mode, _long(offset), _long(length)))
+
+
+def filesystem_magic(fd: int) -> int:
+    buffer = ctypes.create_string_buffer(256)
+    _checked(_libc.fstatfs(fd, buffer))
+    return struct.unpack_from("l", buffer)[0] & 0xFFFFFFFF
+
+
+def mount(source: bytes, target: bytes, kind: bytes, flags: int, options: bytes) -> None:
+    _checked(_libc.mount(source, target, kind, _long(flags), options))
+
+
+def unmount(target: bytes, flags: int) -> None:
+    _checked(_libc.umount2(target, flags))
+
+
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_CLOEXEC))
+
+
+def inotify_add_watch(inotify_fd: int, path: bytes, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(inotify_fd, path, mask))
+
+
+def unmap_pages(address: int, length: int) -> None:
+    """Take a read-only mapping's pages out of this process, so that the kernel may drop them."""
+    _checked(_libc.madvise(_long(address), _long(length), 4))
+
+
+def die_with_parent() -> None:
+    _checked(_libc.prctl(1, _long(signal.SIGKILL)))
+
+
+def name_process(name: str) -> None:
+    _checked(_libc.prctl(15, name.encode()))
+
+
+def limit_malloc_arenas(count: int) -> None:
+    """glibc gives threads their own heaps, each of which stays as large as it ever was."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(-8, count)
+
+
+def unshare_umask() -> bool:
+    """Give this thread a umask of its own. Container runtimes may forbid that."""
+    return _libc.unshare(0x200) == 0
+
+
+def set_thread_identity(uid: int, gid: int, groups: list[int]) -> None:
+    """Whom this thread's file access counts as. libc's setgroups would change every thread."""
+    listed = struct.pack(f"{len(groups)}I", *groups)
+    _checked(_libc.syscall(_SYS_SETGROUPS, len(groups), listed))
+    _libc.setfsgid(gid)
+    _libc.setfsuid(uid)

@@ -1,0 +1,1 @@
+"""What the daemon's processes share in memory. The supervisor holds it, so it outlives them."""

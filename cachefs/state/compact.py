@@ -1,0 +1,76 @@
+"""Drops the rows that deleted and replaced files have left behind.
+
+Rows are renumbered, which is safe only as a mount begins: the kernel then holds no node, and
+stored content is known by its stamp.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, TEXT, Tables
+
+_TOLERATED_DEAD_ROWS = 4096
+_TOLERATED_DEAD_SHARE = 0.3
+
+
+def compact(tables: Tables, plans: list[np.ndarray]) -> bool:
+    """Returns whether it was worth doing. `plans` hold entries, and are renumbered in place."""
+    used = tables.used
+    parents, nodes = used(tables.entry_parent, ENTRIES), used(tables.entry_node, ENTRIES)
+    retired = used(tables.node_flags, NODES) & RETIRED != 0
+    entries = ((nodes != 0) & ~retired[nodes]) | (used(tables.entry_pinned, ENTRIES) != 0)
+    for files in plans:
+        entries[files] = True
+    entries[[0, ROOT]] = True
+    while not entries[above := parents[entries]].all():
+        entries[above] = True
+    live = np.zeros(len(retired), bool)
+    live[nodes[entries]] = True
+    live &= ~retired
+    live[0] = True
+    keep = {ENTRIES: entries, NODES: live, BLOCKS: _current_blocks(tables, live)}
+    total = sum(map(len, keep.values()))
+    dead = total - sum(int(rows.sum()) for rows in keep.values())
+    if dead < max(_TOLERATED_DEAD_ROWS, total * _TOLERATED_DEAD_SHARE):
+        return False
+
+    new = {kind: ((np.cumsum(rows) - 1) * rows).astype(np.uint32) for kind, rows in keep.items()}
+    is_link = np.asarray(tables.modes)[: len(live)] & 0o170000 == 0o120000
+    data = used(tables.node_data, NODES)
+    data[~is_link] = new[BLOCKS][data[~is_link]]
+    names = used(tables.entry_name, ENTRIES)
+    texts = [(names, np.flatnonzero(entries)[2:]), (data, np.flatnonzero(live & is_link))]
+    values = [[tables.text_at(place) for place in column[rows].tolist()] for column, rows in texts]
+    tables.counts[TEXT] = 2
+    for (column, rows), strings in zip(texts, values, strict=True):
+        column[rows] = [tables.add_text(string) for string in strings]
+    for column, kind in (
+        (parents, ENTRIES),
+        (nodes, NODES),
+        (used(tables.node_entry, NODES), ENTRIES),
+        (used(tables.block_node, BLOCKS), NODES),
+        *((files, ENTRIES) for files in plans),
+    ):
+        column[:] = new[kind][column]
+    for column, kind in tables.lasting_columns().values():
+        if kind != TEXT:
+            kept = column[: len(keep[kind])][keep[kind]]
+            column[: len(kept)], column[len(kept) : len(keep[kind])] = kept, 0
+    for kind, rows in keep.items():
+        tables.counts[kind] = int(rows.sum())
+    # A hard link's node may have been known by a name that is gone.
+    named = np.flatnonzero(used(tables.entry_node, ENTRIES))
+    owners, primary = used(tables.entry_node, ENTRIES)[named], used(tables.node_entry, NODES)
+    nameless = primary[owners] == 0
+    primary[owners[nameless]] = named[nameless]
+    return True
+
+
+def _current_blocks(tables: Tables, live: np.ndarray) -> np.ndarray:
+    owners = tables.used(tables.block_node, BLOCKS)
+    index = np.arange(len(owners)) - np.asarray(tables.node_data)[owners]
+    current = live[owners] & (np.asarray(tables.node_stamp)[owners] != 0)
+    current &= (index >= 0) & (index * tables.block_bytes < np.asarray(tables.sizes)[owners])
+    current[0] = True
+    return current

@@ -1,0 +1,51 @@
+"""A chained hash index over the rows of a table, with one writer and lock-free readers.
+
+It stores no keys: callers walk a chain and compare each row themselves. So a reader that races
+the writer can miss a row, and then asks the keeper, but can never be given a wrong one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cachefs.state.memory import Arena
+
+_LEAST_BUCKETS = 1 << 12
+
+
+class Index:
+    def __init__(self, arena: Arena, rows: int) -> None:
+        self._most_buckets = 1 << (rows - 1).bit_length()
+        self.heads = arena.column("I", self._most_buckets)
+        self.links = arena.column("I", rows)
+        self.mask = arena.column("I", 1)
+
+    def first(self, code: int) -> int:
+        return self.heads[code & self.mask[0]]
+
+    def add(self, code: int, row: int) -> None:
+        bucket = code & self.mask[0]
+        self.links[row] = self.heads[bucket]
+        self.heads[bucket] = row
+
+    def remove(self, code: int, row: int) -> None:
+        column, place = self.heads, code & self.mask[0]
+        while column[place] and column[place] != row:
+            column, place = self.links, column[place]
+        if column[place]:
+            column[place] = self.links[row]
+
+    def rebuild(self, codes: np.ndarray) -> None:
+        """Index rows 1 and up under `codes`, newest first in each chain, with room to double."""
+        buckets = min(max(_LEAST_BUCKETS, 2 << len(codes).bit_length() - 1), self._most_buckets)
+        keys = (codes[1:].astype(np.uint64) & np.uint64(buckets - 1)) << np.uint64(32)
+        keys |= np.arange(1, len(codes), dtype=np.uint64)
+        keys.sort()
+        row, bucket = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+        heads, links = np.asarray(self.heads), np.asarray(self.links)
+        heads[:buckets] = 0
+        last = np.append(bucket[1:] != bucket[:-1], True)[: len(row)]
+        links[row[:1]] = 0
+        links[row[1:]] = np.where(last[:-1], 0, row[:-1])
+        self.mask[0] = buckets - 1
+        heads[bucket[last]] = row[last]

@@ -1,0 +1,23 @@
+"""Everything that the supervisor makes once and each child inherits."""
+
+from __future__ import annotations
+
+import resource
+import time
+
+from cachefs.config import MountConfig
+from cachefs.state.board import Board
+from cachefs.state.tables import Tables, rows_that_fit
+from cachefs.store.label import Label
+
+
+class MountState:
+    def __init__(self, config: MountConfig, label: Label, lanes: int) -> None:
+        self.config, self.label = config, label
+        self.tables = Tables(label.block_bytes, lanes, rows_that_fit())
+        self.board = Board(lanes)
+        self.started_at = time.monotonic()
+        self.descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.inotify_fd: int | None = None
+        self.roles: dict[int, str] = {}  # by lane, for each child that this engine has
+        self.supervisor_pid = 0

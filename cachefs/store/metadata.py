@@ -1,0 +1,151 @@
+"""The metadata environment: checksummed values of any length, under short keys.
+
+Commits are synced, so a power loss leaves the previous one. Only the keeper opens it; any of its
+threads may call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+
+import lmdb
+import zstandard
+from xxhash import xxh3_64_intdigest
+
+from cachefs.store.environment import open_environment
+from cachefs.store.record import DamagedError
+
+FILE_NAME = "metadata.mdb"
+
+_CHUNK_BYTES = 64 << 10  # larger values fragment the file
+_CHUNK_NUMBER = struct.Struct(">I")
+_CHECKSUM = struct.Struct("<Q")
+_LEAST_MAP_BYTES = 4 << 30
+
+
+def seal(key: bytes, value: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
+    """`value` as it is stored: a checksum tied to the key, then a zstd frame."""
+    frame = compressor.compress(value)
+    return _CHECKSUM.pack(xxh3_64_intdigest(frame, xxh3_64_intdigest(key))) + frame
+
+
+class Metadata:
+    def __init__(self, cache_dir: str, entered: Callable[[bool], None]) -> None:
+        """`entered` is told while LMDB runs, so that a crash can be laid at this file's door."""
+        self._path = os.path.join(cache_dir, FILE_NAME)
+        self._entered = entered
+        self._lock = threading.RLock()
+        self._environment: lmdb.Environment | None = None
+        self._writable = False
+        self._identity = (0, 0)  # the open file's inode and length
+        self._decompressor = zstandard.ZstdDecompressor()
+
+    @property
+    def used_bytes(self) -> int:
+        try:
+            return os.stat(self._path).st_blocks * 512
+        except OSError:
+            return 0
+
+    def is_intact(self) -> bool:
+        """False if the file that was opened has been deleted, replaced or cut since."""
+        try:
+            status = os.stat(self._path)
+        except FileNotFoundError:
+            return self._identity == (0, 0)
+        inode, length = self._identity
+        return inode in (0, status.st_ino) and status.st_size >= length
+
+    def get(self, key: bytes) -> bytes | None:
+        """Raises DamagedError, or OSError if the disk fails."""
+        if not os.path.exists(self._path):
+            return None
+        chunks: list[bytes] = []
+        with self._transaction(write=False) as transaction:
+            while chunk := transaction.get(key + _CHUNK_NUMBER.pack(len(chunks))):
+                chunks.append(bytes(chunk))
+            if not chunks:
+                return None
+            sealed = b"".join(chunks)
+            frame = memoryview(sealed)[_CHECKSUM.size :]
+            expected = _CHECKSUM.pack(xxh3_64_intdigest(frame, xxh3_64_intdigest(key)))
+            if not sealed.startswith(expected):
+                raise DamagedError
+            return self._decompressor.decompress(frame)
+
+    def keys(self) -> set[bytes]:
+        with self._transaction(write=False) as transaction:
+            keys = transaction.cursor().iternext(values=False)
+            return {bytes(key[: -_CHUNK_NUMBER.size]) for key in keys}
+
+    def commit(self, changes: dict[bytes, bytes]) -> None:
+        """Store sealed values, all or none. An empty one deletes its key."""
+        with self._transaction(write=True) as transaction:
+            for key, sealed in sorted(changes.items()):
+                number = 0
+                for start in range(0, len(sealed), _CHUNK_BYTES):
+                    chunk = sealed[start : start + _CHUNK_BYTES]
+                    transaction.put(key + _CHUNK_NUMBER.pack(number), chunk)
+                    number += 1
+                while transaction.delete(key + _CHUNK_NUMBER.pack(number)):
+                    number += 1
+
+    def discard(self) -> None:
+        with self._lock:
+            self.close()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path)
+            self._identity = (0, 0)
+
+    def close(self) -> None:
+        with self._lock:
+            environment, self._environment = self._environment, None
+            if environment:
+                environment.close()
+
+    @contextlib.contextmanager
+    def _transaction(self, write: bool) -> Iterator[lmdb.Transaction]:
+        with self._lock:
+            if not self.is_intact():
+                raise DamagedError
+            self._entered(True)
+            try:
+                environment = self._opened(write)
+                with environment.begin(write=write) as transaction:
+                    yield transaction
+                status = os.stat(self._path)
+                self._identity = status.st_ino, status.st_size
+            except lmdb.Error as error:
+                self.close()  # after a failed commit LMDB refuses every other
+                if type(error) in _DISK_ERRORS:
+                    raise OSError(str(error)) from error
+                raise DamagedError from error
+            finally:
+                self._entered(False)
+
+    def _opened(self, write: bool) -> lmdb.Environment:
+        if self._environment is None or (write and not self._writable):
+            self.close()
+            if write:
+                os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            elif not os.path.getsize(self._path):
+                raise DamagedError
+            map_bytes = _LEAST_MAP_BYTES + 4 * self.used_bytes
+            self._environment = open_environment(self._path, map_bytes, readonly=not write)
+            self._writable = write
+        return self._environment
+
+
+# The binding gives most errno values as the base class, and each kind of damage a subclass.
+_DISK_ERRORS = (
+    lmdb.Error,
+    lmdb.DiskError,
+    lmdb.ReadonlyError,
+    lmdb.MemoryError,
+    lmdb.MapFullError,
+    lmdb.LockError,
+)
