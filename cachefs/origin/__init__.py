@@ -1,0 +1,1 @@
+"""The slow folder: reaching it safely, and at the pace that suits it."""

@@ -1,0 +1,1 @@
+"""Plans, following a reader through them, and what to evict. No I/O happens here."""

@@ -1,0 +1,263 @@
+"""Follows readers through plans, from nothing but who opened what.
+
+Two epochs' plans list the same files, and a loader's workers run far out of order, so a file's
+position says little. But each *thread* moves through its own plan in small forward steps, and
+through any other at random. A thread that takes a few such steps is locked to that plan, and a
+plan's place is the span of the threads locked to it. Nothing here only ever moves forward, so a
+wrong guess, a restart or a repeated epoch heals within a few opens. The caller serialises calls.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cachefs.plan.plan import DONE, DORMANT, FOLLOWING, SEEN, WAITING, Plan
+
+_EVEN_STEPS_TO_LOCK, _UNEVEN_STEPS_TO_LOCK = 2, 6
+_REOPEN_POSITIONS = 4  # some decoders open a file twice
+_PATIENCE_OPENS = 64  # a thread that fits no plan for this long is only sampled
+_READER_TIMEOUT_S = 2.0
+_DORMANT_AFTER_S = 3600.0
+_MOST_PLANS = 256
+_MOST_IDLE_PLANS, _MOST_IDLE_POSITIONS = 32, 4_000_000
+_OVERLAP_SAMPLE = 32
+
+
+@dataclass(slots=True)
+class _Reader:
+    plan: Plan | None = None
+    position: int = 0
+    step: int = 1
+    seen_at: float = 0.0
+    unplaced: int = 0
+    trails: dict[Plan, list[int]] = field(default_factory=dict)
+
+
+class Follower:
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []  # oldest first
+        self.strays = 0  # opens that no plan predicted
+        self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
+        self._readers: dict[int, _Reader] = {}
+        self._latest = _Reader()
+
+    def add(self, plan: Plan, now: float) -> None:
+        self.plans.append(plan)
+        self._note_activity(plan, now)
+        self.recent_opens = self.recent_predicted = 0.0
+        if len(self.plans) > _MOST_PLANS:
+            self.remove(min(self.plans, key=lambda other: other.active_at))
+
+    def seal(self, plan: Plan) -> None:
+        """The plan is complete. It takes the place of an earlier one with the same order."""
+        plan.sealed = True
+        for other in list(self.plans):
+            twin = other is not plan and other.sealed and other.group == plan.group
+            if twin and other.state != FOLLOWING and np.array_equal(other.files, plan.files):
+                self.remove(other)
+        if not len(plan):
+            self.remove(plan)
+
+    def remove(self, plan: Plan) -> None:
+        if plan in self.plans:
+            self.plans.remove(plan)
+        plan.state = DONE
+        self._unlock_readers(plan)
+
+    def observe(self, files: list[int], threads: list[int], now: float) -> list[bool]:
+        """Take opens in their order. Returns, for each, whether a plan predicted it."""
+        for plan in self.plans:
+            if plan.index_is_stale():
+                plan.reindex()
+        verdicts = []
+        for file, thread in zip(files, threads, strict=True) if self.plans else ():
+            reader = self._readers.get(thread)
+            if reader is None:  # a new worker, or a process for each file, goes on from the last
+                last = self._latest
+                reader = _Reader(last.plan, last.position, last.step, now, last.unplaced)
+                reader.trails = dict(last.trails)
+                self._readers[thread] = reader
+            reader.seen_at, self._latest = now, reader
+            verdicts.append(self._goes_on(reader, file) or self._search(reader, file))
+        verdicts = verdicts or [False] * len(files)
+        predicted, fade = sum(verdicts), 0.998 ** len(files)
+        self.strays += len(files) - predicted
+        self.recent_opens = self.recent_opens * fade + len(files)
+        self.recent_predicted = self.recent_predicted * fade + predicted
+        self._place_plans(now)
+        return verdicts
+
+    def age(self, now: float, stray_patience: int) -> None:
+        """Let go of plans that nobody reads: others were opened `stray_patience` times instead."""
+        latest = max((plan.active_at for plan in self.plans), default=now)
+        ignored = self.recent_predicted < 0.2 * self.recent_opens
+        for plan in self.plans:
+            quiet = plan.state == FOLLOWING and now - plan.active_at > _READER_TIMEOUT_S
+            at_end = plan.front >= len(plan) - plan.reach // 2 and plan.rear >= len(plan) * 0.9
+            if quiet and at_end and plan.sealed:
+                plan.state = DONE  # a loader may drop its last batch
+            passed_over = ignored and self.strays - plan.strays_at_activity > stray_patience
+            last_hope = latest if plan.state == WAITING else plan.active_at
+            if plan.is_live and (passed_over or now - last_hope > _DORMANT_AFTER_S):
+                plan.state = DORMANT
+        idle = sorted((plan for plan in self.plans if not plan.is_live), key=lambda p: p.active_at)
+        while len(idle) > _MOST_IDLE_PLANS or sum(map(len, idle[:-1])) > _MOST_IDLE_POSITIONS:
+            self.remove(idle.pop(0))
+
+    def delays(self) -> dict[Plan, int]:
+        """For each live plan, how many opens will pass before its reader starts on it."""
+        delays = {plan: 0 for plan in self.plans if plan.state == FOLLOWING}
+        running = max((plan.remaining for plan in delays), default=0)
+        for plan in self.plans:
+            if plan.state == WAITING:
+                earlier = self.predecessors(plan)
+                ends = (delays.get(other, 0) + other.remaining for other in earlier)
+                delays[plan] = max(running, max(ends, default=0))
+        return delays
+
+    def predecessors(self, plan: Plan) -> list[Plan]:
+        """The older live plans to which this one is the next epoch, rather than a neighbour."""
+        older = [other for other in self.plans if other.is_live and other.number < plan.number]
+        if plan.group is not None:
+            return [other for other in older if other.group == plan.group]
+        sample = plan.files[:: len(plan) // _OVERLAP_SAMPLE + 1].tolist()
+        shared = {other: {file for file in sample if other.find(file) >= 0} for other in older}
+        if 2 * len(set().union(*shared.values())) <= len(set(sample)):
+            return []
+        return [other for other in older if shared[other]]
+
+    def next_use(self, file_count: int) -> np.ndarray:
+        """By file, about how many opens away its next use is; infinite if no plan says."""
+        distance = np.full(file_count, np.inf, np.float32)
+        for plan, delay in self.delays().items():
+            positions = plan.unseen(plan.rear, len(plan))[::-1]  # so the first mention wins
+            files = plan.files[positions]
+            distance[files] = np.minimum(distance[files], positions - plan.rear + delay)
+        return distance
+
+    def reader_count(self) -> int:
+        return sum(reader.plan is not None for reader in self._readers.values())
+
+    def _goes_on(self, reader: _Reader, file: int) -> bool:
+        plan = reader.plan
+        if plan is None:
+            return False
+        position = reader.position + reader.step
+        if position >= len(plan.file_at) or plan.file_at[position] != file:
+            position = plan.find(file, max(reader.position - _REOPEN_POSITIONS, 0))
+            if 0 <= position <= reader.position and plan.mark_at[position] & SEEN:
+                position = plan.find(file, reader.position + 1)
+                if not 0 < position - reader.position <= _REOPEN_POSITIONS:
+                    return True
+            if 0 < position - reader.position <= plan.reach:
+                reader.step = position - reader.position
+            else:  # the next batch lies among the other workers'
+                unseen = (p for p in plan.positions(file) if not plan.mark_at[p] & SEEN)
+                position = next((p for p in unseen if p >= plan.rear - plan.reach), -1)
+                if not 0 <= position <= plan.front + plan.reach:
+                    if plan.find(file) >= 0:  # other files, such as labels, prove nothing
+                        reader.plan = None
+                    return False
+        reader.position = position
+        plan.mark_at[position] |= SEEN
+        plan.opens += 1
+        plan.predicted += 1
+        return True
+
+    def _search(self, reader: _Reader, file: int) -> bool:
+        reader.unplaced += 1
+        sampled = reader.unplaced < _PATIENCE_OPENS or reader.unplaced % _PATIENCE_OPENS < 8
+        if not sampled and reader.plan is None:
+            return False
+        listed = []
+        for plan in sorted(self.plans, key=lambda plan: not plan.is_live):
+            trail = _extended(plan, reader.trails.get(plan, []), file)
+            if trail:
+                reader.trails[plan] = trail
+                if _convinces(plan, trail):
+                    self._lock(reader, plan, trail)
+                    return True
+                listed.append(plan)
+        # Blame the plans under way, or else every one that could have been meant.
+        for plan in [plan for plan in listed if plan.state == FOLLOWING] or listed:
+            plan.opens += 1
+        return False
+
+    def _lock(self, reader: _Reader, plan: Plan, trail: list[int]) -> None:
+        if plan.mark_at[trail[-1]] & SEEN:
+            plan.rewind(trail[0])
+            self._unlock_readers(plan)
+        if plan.state == WAITING:
+            plan.opens = plan.predicted = 0  # it was not this plan's turn before
+        plan.marks[trail] |= SEEN
+        plan.predicted += len(trail)
+        plan.opens = max(plan.opens + 1, plan.predicted)
+        plan.state, plan.paused = FOLLOWING, False
+        reader.plan, reader.position, reader.step, reader.unplaced = plan, trail[-1], 1, 0
+        reader.trails = {}
+        if plan.group is not None and len(trail) > 1:
+            for other in list(self.plans):
+                if other.group == plan.group and other.number < plan.number:
+                    self.remove(other)
+
+    def _unlock_readers(self, plan: Plan) -> None:
+        for reader in self._readers.values():
+            if reader.plan is plan:
+                reader.plan = None
+
+    def _place_plans(self, now: float) -> None:
+        positions: dict[Plan, list[int]] = {}
+        for thread, reader in list(self._readers.items()):
+            if reader.plan and reader.seen_at == now:
+                self._note_activity(reader.plan, now)
+                positions[reader.plan] = []
+            # A slow reader keeps its lock; one that others have left behind does not.
+            latest = reader.plan.active_at if reader.plan else now - 60
+            if reader.seen_at < latest - _READER_TIMEOUT_S:
+                del self._readers[thread]
+        for reader in self._readers.values():
+            if reader.plan in positions:
+                positions[reader.plan].append(reader.position)
+        for plan, places in positions.items():
+            plan.front = max(places) + 1
+            unseen = plan.unseen(min(places), plan.front)
+            rear = int(unseen[0]) if len(unseen) else plan.front
+            if rear < plan.rear:
+                plan.fetched_to = rear
+            plan.rear = rear
+            plan.state = DONE if plan.sealed and rear >= len(plan) else FOLLOWING
+            if plan.state == DONE:
+                self._give_up_on_skipped(plan)
+
+    def _give_up_on_skipped(self, finished: Plan) -> None:
+        """A plan that waited through the whole of its own successor will not be read."""
+        for plan in self.predecessors(finished):
+            if plan.opens > 2 * plan.predicted or plan.state == WAITING:
+                plan.state = DORMANT
+
+    def _note_activity(self, plan: Plan, now: float) -> None:
+        plan.active_at, plan.strays_at_activity = now, self.strays
+
+
+def _extended(plan: Plan, trail: list[int], file: int) -> list[int]:
+    """A thread's run of small steps through `plan`, once it has opened `file`."""
+    if trail:
+        if plan.file_at[trail[-1]] == file:
+            return trail
+        position = plan.find(file, trail[-1] + 1)
+        if 0 < position - trail[-1] <= plan.reach:
+            return [*trail, position]
+    position = plan.find(file, plan.rear) if plan.state == FOLLOWING else -1
+    if position < 0:
+        position = plan.find(file)
+    return [position] if position >= 0 else []
+
+
+def _convinces(plan: Plan, trail: list[int]) -> bool:
+    if plan.state == WAITING and trail == [0]:
+        return True
+    if len(trail) <= _EVEN_STEPS_TO_LOCK:
+        return False
+    return len(trail) > _UNEVEN_STEPS_TO_LOCK or trail[-1] - trail[-2] == trail[-2] - trail[-3]

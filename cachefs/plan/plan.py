@@ -1,0 +1,99 @@
+"""One plan: the order in which some reader is expected to open files, and how far it has come."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+WAITING, FOLLOWING, DONE, DORMANT = "waiting", "following", "done", "dormant"
+
+# Marks on positions, for the present pass through the plan.
+SEEN, FED = 1, 2
+
+
+class Plan:
+    """Files are any positive integers. A plan grows until it is sealed, and works meanwhile."""
+
+    def __init__(self, number: int, name: str, group: str | None, uid: int) -> None:
+        self.number, self.name, self.group, self.uid = number, name, group, uid
+        self.state = WAITING
+        self.sealed = False
+        self.rear = 0  # every reader is at or past this position
+        self.front = 0  # and none is past this one
+        self.fetched_to = 0  # the look-ahead has dealt with the positions before this
+        self.paused = False  # the look-ahead leaves it alone until a reader follows it
+        self.opens = self.predicted = 0  # opens of its files; those that came in its order
+        self.active_at = 0.0
+        self.strays_at_activity = 0
+        self.files = self._room = np.zeros(0, np.uint32)
+        self.marks = self._marks_room = np.zeros(0, np.uint8)
+        self.extend([])
+        self.reindex()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (WAITING, FOLLOWING)
+
+    @property
+    def remaining(self) -> int:
+        return len(self) - self.rear
+
+    def extend(self, files: Sequence[int] | np.ndarray) -> None:
+        start, stop = len(self), len(self) + len(files)
+        if stop > len(self._room):
+            spare = max(stop, len(self._room) * 3 // 2) - start
+            self._room = np.append(self.files, np.zeros(spare, np.uint32))
+            self._marks_room = np.append(self.marks, np.zeros(spare, np.uint8))
+        self._room[start:stop] = files
+        self.marks, self.files = self._marks_room[:stop], self._room[:stop]
+        # The follower reads single positions, which memoryviews do several times faster.
+        self.file_at, self.mark_at = self.files.data, self.marks.data
+        # The furthest that one reader is taken to step; a random one does so once in eight times.
+        self.reach = max(1, min(stop // 8, 512))
+
+    def replace(self, position: int, file: int) -> None:
+        """The listed name is another's alias; opens will be seen under that one."""
+        self.files[position] = file
+        self.replaced += 1
+
+    def index_is_stale(self) -> bool:
+        unindexed = len(self) - len(self._keys)
+        return unindexed > (0 if self.sealed else len(self._keys)) or (
+            self.replaced > len(self) // 256
+        )
+
+    def reindex(self) -> None:
+        self.replaced = 0
+        keys = self.files.astype(np.uint64)
+        keys <<= np.uint64(32)
+        keys |= np.arange(len(keys), dtype=np.uint32)
+        keys.sort()
+        self._keys = keys.data
+
+    def positions(self, file: int, start: int = 0) -> Iterator[int]:
+        """Where `file` is listed, from `start` on."""
+        keys = self._keys
+        for place in range(bisect_left(keys, file << 32 | start), len(keys)):
+            if keys[place] >> 32 != file:
+                return
+            yield keys[place] & 0xFFFFFFFF
+
+    def find(self, file: int, start: int = 0) -> int:
+        """The first such position, or -1."""
+        keys = self._keys
+        place = bisect_left(keys, file << 32 | start)
+        return keys[place] & 0xFFFFFFFF if place < len(keys) and keys[place] >> 32 == file else -1
+
+    def unseen(self, start: int, stop: int) -> np.ndarray:
+        """The positions in a range that nobody has opened yet."""
+        return start + np.flatnonzero(self.marks[start:stop] & SEEN == 0)
+
+    def rewind(self, position: int = 0) -> None:
+        """Begin another pass."""
+        self.marks[:] = 0
+        self.rear = self.front = self.fetched_to = position

@@ -1,0 +1,181 @@
+"""What to give up when the cache is full.
+
+An epoch reads each file once, so a cache that holds a share x of the data can hit x at best, and
+any *fixed* set reaches that; recency reaches far less. So new blocks pass through on probation,
+and the residents stay, until one of two things is known:
+
+- A plan tells when blocks are needed next. Then the one needed last goes first.
+- A block came back, and in all the time since its previous use, no resident as old as some
+  resident R was hit. Then R belongs to a dataset that the user has left, and gives way. Under
+  shuffled or fixed epochs the oldest residents are hit all the time, so this never fires.
+
+Blocks are any non-negative integers. The caller serialises calls.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what one has fetched
+WINDOW_SHARE = 0.10  # of the capacity: what look-ahead may take even from blocks needed later
+
+_RESIDENT, _UNREAD, _STRAY = 1, 2, 4
+_MOST_HIT_MARKS = 4096
+
+# The order of eviction.
+_DEAD, _STALE, _PASSING, _IDLE, _NEEDED_LATER, _IN_USE, _NEEDED_SOON, _PINNED = range(8)
+
+
+class Holdings(NamedTuple):
+    """The stored blocks, and what is known of each."""
+
+    blocks: np.ndarray
+    sizes: np.ndarray
+    next_use: np.ndarray  # in opens from now; infinite if no plan says
+    pinned: np.ndarray
+    dead: np.ndarray  # of a version that nobody can read any more
+    open: np.ndarray  # its file is open
+
+
+class Pressure(NamedTuple):
+    capacity_bytes: int
+    soon: float  # a next use nearer than this lies within the look-ahead's window
+    stray_share: float  # of recent opens, those that no plan predicted
+
+
+class Policy:
+    def __init__(self, blocks: int = 0) -> None:
+        """The first `blocks` blocks are residents from before, if they are stored."""
+        self._clock = 1
+        self._used = np.zeros(blocks, np.int64)  # kept after eviction
+        self._used_before = np.zeros(blocks, np.int64)  # the use before it was last fetched
+        self._state = np.full(blocks, _RESIDENT, np.uint8)
+        # At each of these times a resident was hit whose previous use was this old. Both rise.
+        self._hit_times: list[int] = []
+        self._hit_ages: list[int] = []
+
+    def admit(self, blocks: np.ndarray) -> None:
+        """The blocks were fetched, on demand or ahead of it."""
+        self._grow(blocks)
+        self._used_before[blocks] = self._used[blocks]
+        self._used[blocks] = self._clock
+        self._state[blocks] = _UNREAD
+
+    def touch(self, blocks: np.ndarray, predicted: np.ndarray) -> None:
+        """The blocks were read, in this order; `predicted` says which of them a plan foresaw."""
+        if not len(blocks):
+            return
+        self._grow(blocks)
+        state = self._state[blocks]
+        hits = blocks[state & _RESIDENT != 0]
+        if len(hits):
+            self._mark_hit(int(self._used[hits].min()), self._clock + len(blocks))
+        self._used[blocks] = self._clock + np.arange(len(blocks))
+        self._clock += len(blocks)
+        self._state[blocks] = state & _RESIDENT | np.where(predicted, 0, _STRAY).astype(np.uint8)
+
+    def victims(self, held: Holdings, pressure: Pressure, wanted_bytes: int) -> np.ndarray:
+        """Places in `held` of the blocks to give up, so as to free `wanted_bytes`."""
+        rank = self._rank(held, pressure, pressure.capacity_bytes - wanted_bytes)
+        chosen = [np.zeros(0, np.int64)]
+        for level in range(_PINNED + 1):
+            members = np.flatnonzero(rank == level)
+            if level in (_NEEDED_LATER, _NEEDED_SOON):
+                members = members[np.argsort(-held.next_use[members])]
+            else:
+                members = self._oldest_first(held, members)
+            if level != _DEAD:
+                members = _until(members, held.sizes, wanted_bytes)
+            chosen.append(members)
+            wanted_bytes -= int(held.sizes[members].sum())
+            if wanted_bytes <= 0:
+                break
+        places = np.concatenate(chosen)
+        self._state[held.blocks[places]] = 0
+        return places
+
+    def spare_bytes(self, held: Holdings, pressure: Pressure, horizon: float) -> int:
+        """Room for look-ahead that costs no block needed within `horizon` opens, nor one in use."""
+        rank = self._rank(held, pressure, pressure.capacity_bytes)
+        keep = (rank > _NEEDED_LATER) | ((rank == _NEEDED_LATER) & (held.next_use < horizon))
+        return pressure.capacity_bytes - int(held.sizes[keep].sum())
+
+    def _rank(self, held: Holdings, pressure: Pressure, room_bytes: int) -> np.ndarray:
+        self._grow(held.blocks)
+        state = self._state[held.blocks]
+        planned = np.isfinite(held.next_use)
+        free = ~(planned | held.pinned | held.dead)
+        awaited = free & held.open & (state & _UNREAD != 0)
+        resident = state & _RESIDENT != 0
+        rank = np.where(resident, _IDLE, _PASSING).astype(np.uint8)
+
+        passing = self._oldest_first(held, np.flatnonzero(free & ~resident & ~awaited))
+        newest = _until(passing[::-1], held.sizes, pressure.capacity_bytes * PROBATION_SHARE)
+        passing = passing[: len(passing) - len(newest)]
+
+        # Probation ends well for as many as there is room for, then for those that came back.
+        vacant_bytes = room_bytes - int(held.sizes[~held.dead].sum() - held.sizes[passing].sum())
+        promoted = passing[np.cumsum(held.sizes[passing]) <= vacant_bytes]
+        residents = self._oldest_first(held, np.flatnonzero(free & resident))
+        returners, stale = self._exchange(held, passing[len(promoted) :], residents)
+        rank[promoted] = rank[returners] = _IDLE
+        self._state[held.blocks[np.append(promoted, returners)]] |= _RESIDENT
+
+        if planned.any():  # a job without a plan keeps a share against those with one
+            strays = np.concatenate([residents[len(stale) :][::-1], passing])
+            strays = strays[state[strays] & _STRAY != 0]
+            share_bytes = pressure.capacity_bytes * min(pressure.stray_share, 0.5)
+            kept = strays[np.cumsum(held.sizes[strays]) <= share_bytes]
+            rank[kept] = _IN_USE
+            self._state[held.blocks[kept]] |= _RESIDENT
+
+        rank[stale] = _STALE
+        rank[newest] = rank[awaited] = _IN_USE
+        rank[planned] = np.where(
+            held.next_use[planned] < pressure.soon, _NEEDED_SOON, _NEEDED_LATER
+        )
+        rank[held.pinned] = _PINNED
+        rank[held.dead] = _DEAD
+        return rank
+
+    def _exchange(
+        self, held: Holdings, passing: np.ndarray, residents: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Blocks on probation that came back, and the residents that they prove stale."""
+        before = self._used_before[held.blocks[passing]]
+        passing, before = passing[before > 0], before[before > 0]
+        ages = np.array([*self._hit_ages, self._clock], np.int64)
+        stale_before = np.minimum(before, ages[np.searchsorted(self._hit_times, before)])
+        order = np.argsort(-stale_before, kind="stable")
+        passing, stale_before = passing[order], stale_before[order]
+        # Pair them by size: the strongest claim meets the oldest resident.
+        ends = np.cumsum(held.sizes[residents])
+        last_needed = np.searchsorted(ends, np.cumsum(held.sizes[passing]))
+        ages = np.append(self._used[held.blocks[residents]], self._clock)
+        count = int(np.count_nonzero(ages[last_needed] < stale_before))
+        return passing[:count], residents[: last_needed[count - 1] + 1 if count else 0]
+
+    def _mark_hit(self, previous_use: int, now: int) -> None:
+        keep = bisect_left(self._hit_ages, previous_use)
+        self._hit_times[keep:], self._hit_ages[keep:] = [now], [previous_use]
+        if len(self._hit_times) > _MOST_HIT_MARKS:  # merge pairs, erring towards "was hit"
+            self._hit_times, self._hit_ages = self._hit_times[1::2], self._hit_ages[:-1:2]
+
+    def _oldest_first(self, held: Holdings, places: np.ndarray) -> np.ndarray:
+        return places[np.argsort(self._used[held.blocks[places]], kind="stable")]
+
+    def _grow(self, blocks: np.ndarray) -> None:
+        missing = int(blocks.max(initial=0)) + 1 - len(self._state)
+        if missing > 0:
+            extra = (0, missing + len(self._state) // 4)
+            self._used = np.pad(self._used, extra)
+            self._used_before = np.pad(self._used_before, extra)
+            self._state = np.pad(self._state, extra)
+
+
+def _until(places: np.ndarray, sizes: np.ndarray, amount: float) -> np.ndarray:
+    """The shortest head of `places` whose sizes reach `amount`, or all of it."""
+    return places[: int(np.searchsorted(np.cumsum(sizes[places]), amount)) + (amount > 0)]
