@@ -1,0 +1,1 @@
+"""The filesystem and its cache, in terms of nodes. It knows neither engine."""

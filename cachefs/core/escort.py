@@ -1,0 +1,174 @@
+"""Stays just in front of each plan's reader: renews what would expire, and has files fed to RAM.
+
+This thread also drains the trail of reads. It ticks while somebody reads, and otherwise sleeps
+until a server rings.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cachefs.core.crew import Task
+from cachefs.core.hits import MOST_FED_BYTES, QUEUED
+from cachefs.core.lookahead import READER_PAUSE_S, readiness
+from cachefs.plan.plan import FED, FOLLOWING, SEEN, Plan
+from cachefs.state.board import FEEDER_LANE, Count, Flag
+
+if TYPE_CHECKING:
+    from cachefs.core.assembly import Core
+
+_FIRST_TICK_S, _LONGEST_TICK_S, _UNPLANNED_TICK_S = 0.002, 0.04, 0.1
+_IDLE_TICK_S = 5.0
+_LEAD_S = 1.0
+_LEAD_FILES = (256, 8192)
+_MOST_LEAD_BYTES = 256 << 20
+_REFEED_S = 0.25
+_LEAST_TTL_S = 0.5
+_PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
+
+
+@dataclass
+class _Speed:
+    at: float
+    predicted: int
+    files_per_s: float = 0.0
+
+
+class Escort:
+    def __init__(self, core: Core) -> None:
+        self._core, self._tables, self._board = core, core.state.tables, core.state.board
+        self._ttl_s = core.state.config.ttl_s
+        self._feeds = FEEDER_LANE in core.state.roles
+        self._speeds: dict[Plan, _Speed] = {}
+        self._renewing: set[int] = set()
+        self._tick_s = _FIRST_TICK_S
+        self._aged_at = self._refed_at = 0.0
+        self._dropped = 0
+        self._lead_bytes = _MOST_LEAD_BYTES
+
+    def tick(self) -> None:
+        core = self._core
+        outlook = core.outlook
+        with outlook.lock:
+            outlook.catch_up()
+            now = time.monotonic()
+            if now - self._aged_at > 0.5:
+                self._aged_at = now
+                self._age(now)
+            delays = outlook.follower.delays()
+            leads = self._leads(delays, now)
+            self._notice_drops(leads, now)
+            for plan, (start, stop) in leads.items():
+                self._escort(plan, start, stop, self._lead_bytes // len(leads))
+        if delays:
+            core.lookahead.wake()
+        core.bottleneck.sample(now)
+        self._sleep(now, bool(outlook.follower.plans))
+
+    def _sleep(self, now: float, has_plans: bool) -> None:
+        board, outlook = self._board, self._core.outlook
+        if now - outlook.read_at < 4 * _LONGEST_TICK_S or self._tick_s < _LONGEST_TICK_S:
+            board.trail_bell.wait(self._tick_s if has_plans else _UNPLANNED_TICK_S)
+            self._tick_s = min(self._tick_s * 1.3, _LONGEST_TICK_S)
+            return
+        board.flags[Flag.TRAIL_UNWATCHED] = 1
+        read_at = outlook.read_at
+        outlook.catch_up()
+        if outlook.read_at == read_at:
+            recent = now - read_at < 2 * READER_PAUSE_S
+            board.trail_bell.wait(0.2 if recent else _IDLE_TICK_S)
+        if not board.flags[Flag.TRAIL_UNWATCHED]:
+            self._tick_s = _FIRST_TICK_S
+
+    def hurry(self) -> None:
+        """A plan has come that its reader may be about to start on."""
+        self._tick_s = _FIRST_TICK_S
+        self._board.trail_bell.ring()
+
+    def _age(self, now: float) -> None:
+        outlook = self._core.outlook
+        plans = outlook.follower.plans
+        if plans:
+            file_bytes = outlook.mean_bytes(plans[-1].files[:256])
+            # A plan is passed over once others have read a cacheful, or as much as it lists.
+            patience = min(self._core.space.capacity_bytes // file_bytes, max(map(len, plans)))
+            outlook.follower.age(now, max(patience, 64))
+        self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
+        if now - self._refed_at > 10:
+            self._lead_bytes = min(self._lead_bytes + (1 << 20), _MOST_LEAD_BYTES)
+
+    def _leads(self, delays: dict[Plan, int], now: float) -> dict[Plan, tuple[int, int]]:
+        """The positions that will be read within the next moment, by plan."""
+        leads, longest = {}, 0
+        for plan in delays:
+            if plan.state == FOLLOWING and now - plan.active_at < READER_PAUSE_S:
+                lead = int(self._files_per_s(plan, now) * min(_LEAD_S, self._ttl_s / 4))
+                lead = min(max(lead, _LEAD_FILES[0]), _LEAD_FILES[1])
+                leads[plan], longest = (plan.rear, plan.front + lead), max(longest, lead)
+        for plan, delay in delays.items():
+            announced = plan.group is not None and now - plan.active_at < READER_PAUSE_S
+            lead = max(longest, _LEAD_FILES[0] if announced else 0) - delay
+            if plan.state != FOLLOWING and lead > 0:
+                leads[plan] = 0, lead
+        return leads
+
+    def _files_per_s(self, plan: Plan, now: float) -> float:
+        speed = self._speeds.setdefault(plan, _Speed(now, plan.predicted))
+        if now - speed.at > 0.05:
+            latest = max(plan.predicted - speed.predicted, 0) / (now - speed.at)
+            speed.files_per_s = max(latest, 0.9 * speed.files_per_s)
+            speed.at, speed.predicted = now, plan.predicted
+        return speed.files_per_s
+
+    def _notice_drops(self, leads: dict[Plan, tuple[int, int]], now: float) -> None:
+        """The kernel has dropped fed pages: feed them again, and fewer if that keeps happening."""
+        dropped = self._board.total(Count.FED_BUT_DROPPED)
+        if dropped != self._dropped and now - self._refed_at > _REFEED_S:
+            if now - self._refed_at < 4 * _REFEED_S:
+                self._lead_bytes = max(self._lead_bytes // 2, MOST_FED_BYTES)
+            self._refed_at = now
+            for plan, (start, stop) in leads.items():
+                plan.marks[start:stop] &= ~np.uint8(FED)
+        self._dropped = dropped
+
+    def _escort(self, plan: Plan, start: int, stop: int, most_bytes: int) -> None:
+        tables = self._tables
+        positions = plan.unseen(start, stop)
+        entries = plan.files[positions]
+        nodes, fresh_s, stored = readiness(tables, entries)
+        if self._ttl_s > _LEAST_TTL_S:
+            expiring = stored & (fresh_s < min(self._ttl_s / 2, 10 * _LEAD_S))
+            if expiring.any():
+                self._renew(entries[expiring].tolist())
+        if not self._feeds:
+            return
+        within = (
+            np.cumsum(np.minimum(np.asarray(tables.sizes)[nodes], MOST_FED_BYTES)) <= most_bytes
+        )
+        due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (FED | SEEN) == 0)
+        positions, entries, nodes = positions[due], entries[due], nodes[due]
+        np.asarray(tables.fed)[nodes] = QUEUED
+        with contextlib.suppress(BlockingIOError):  # the feeder is behind; the next tick retries
+            for first in range(0, len(entries), _PIPE_ENTRIES):
+                os.write(self._board.feed_in, entries[first : first + _PIPE_ENTRIES].tobytes())
+                plan.marks[positions[first : first + _PIPE_ENTRIES]] |= FED
+
+    def _renew(self, entries: list[int]) -> None:
+        since = time.monotonic()
+
+        def renew(entry: int) -> None:
+            with contextlib.suppress(OSError):
+                self._core.tree.check(entry, since)
+            self._renewing.discard(entry)
+
+        entries = [entry for entry in entries if entry not in self._renewing]
+        self._renewing.update(entries)
+        tasks: list[Task] = [functools.partial(renew, entry) for entry in entries]
+        self._core.prefetcher.checks.submit(tasks, urgent=True)

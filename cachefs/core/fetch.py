@@ -1,0 +1,231 @@
+"""Brings blocks from the origin: each once, however many want it, and never of another version.
+
+A block counts only if the file's attributes are still the node's *after* it was read. If they are
+not, the name is checked: either the node is retired and the reader gets ESTALE, or the change was
+this mount's own and the fetch starts over. Any keeper thread may call.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from cachefs.attrs import Attrs
+from cachefs.core.content import Content, Key
+from cachefs.core.handles import Handles
+from cachefs.core.tree import Tree, settling_s, stale
+from cachefs.origin.folder import ABSENT, Descriptor, Origin
+from cachefs.origin.pace import Throttle
+from cachefs.state.board import Count
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, NO_XATTRS, RACY, RETIRED
+
+T = TypeVar("T")
+
+_ATTEMPTS = 5
+_LONGEST_SETTLING_S = 0.03
+
+
+class Written(Exception):
+    """The file is being written through the mount, so nothing of it may be cached."""
+
+
+class _Mismatch(Exception):
+    pass
+
+
+class _Flight:
+    """A fetch under way, whose outcome others wait for."""
+
+    def __init__(self) -> None:
+        self.landed = threading.Lock()
+        self.landed.acquire()
+        self.data: bytes | None = None
+        self.error: OSError | None = None
+
+
+class Fetcher:
+    def __init__(
+        self, state: MountState, origin: Origin, tree: Tree, content: Content, handles: Handles
+    ) -> None:
+        self._tables, self._board = state.tables, state.board
+        self._origin, self._tree, self._content, self._handles = origin, tree, content, handles
+        self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
+        self._needs_acls = state.config.allow_other
+        self._flights: dict[Key, _Flight] = {}
+
+    def is_at_hand(self, node: int, index: int) -> bool:
+        """Stored, or about to be."""
+        tables = self._tables
+        key = tables.node_stamp[node], tables.node_data[node] + index
+        return bool(key[0]) and self._content.has(key)
+
+    def read(self, node: int, index: int, start: int, stop: int) -> bytes:
+        """Bytes `start` to `stop` of the file, which lie in its block `index`, for a reader."""
+
+        def attempt() -> bytes:
+            key, block = self._locate(node, index)
+            data = self._content.read(key, block, start, stop)
+            if data is not None:
+                self._board.count(Count.SSD_BYTES, len(data))
+                return data
+            data = self._fetch(node, key, block, demanded=True)
+            if data is None:
+                raise _Mismatch  # it was stored just now
+            return data[start - block.start : stop - block.start]
+
+        return self._persist(node, attempt)
+
+    def bring(self, node: int, index: int, demanded: bool = False) -> int:
+        """See that a block gets stored. Returns how many bytes had to be waited for."""
+
+        def attempt() -> int:
+            key, block = self._locate(node, index)
+            return len(self._fetch(node, key, block, demanded) or b"")
+
+        return self._persist(node, attempt)
+
+    def confirm(self, node: int) -> Descriptor:
+        """Open the origin's file, which proves that it is readable and still this version."""
+
+        def attempt() -> Descriptor:
+            file = self._open(node)
+            self._require_version(node, file)
+            return file
+
+        file = self._persist(node, lambda: self._origin.retrying(attempt))
+        with self._tables.lock:
+            if not self._tables.node_flags[node] & DIRTY:
+                self._tables.ensure_stamp(node)
+                self._tree.revision += 1
+        return file
+
+    def load(self, node: int, block: range, demanded: bool = False) -> bytes:
+        """The origin's bytes for `block`, whatever the cache holds."""
+        return self._persist(node, lambda: self._load(node, block, demanded))
+
+    def _persist(self, node: int, attempt: Callable[[], T]) -> T:
+        tables = self._tables
+        for _ in range(_ATTEMPTS):
+            try:
+                return attempt()
+            except _Mismatch:
+                pass
+            if not tables.node_flags[node] & (RETIRED | DIRTY):
+                self._handles.let_go(node)
+                if not self._tree.recheck(tables.node_entry[node]):
+                    raise OSError(errno.ENOENT, "deleted outside the mount")
+            if tables.node_flags[node] & DIRTY:
+                raise Written
+        raise stale()
+
+    def _locate(self, node: int, index: int) -> tuple[Key, range]:
+        tables = self._tables
+        with tables.lock:
+            start, size = index * tables.block_bytes, tables.sizes[node]
+            if tables.node_flags[node] & DIRTY or start >= size:
+                raise Written
+            key = tables.ensure_stamp(node), tables.node_data[node] + index
+            return key, range(start, min(start + tables.block_bytes, size))
+
+    def _fetch(self, node: int, key: Key, block: range, demanded: bool) -> bytes | None:
+        """The block's bytes, or None if it is at hand after all."""
+        with self._tables.lock:
+            flight = self._flights.get(key)
+            leading = flight is None
+            if flight is None:
+                if self._content.has(key):
+                    return None
+                flight = self._flights[key] = _Flight()
+        began = time.monotonic()
+        try:
+            if leading:
+                self._lead(flight, node, key, block, demanded)
+            with flight.landed:
+                if flight.data is None:
+                    raise OSError(*flight.error.args) if flight.error else _Mismatch
+                return flight.data
+        finally:
+            if demanded:
+                self._board.count(Count.ORIGIN_WAIT_US, int((time.monotonic() - began) * 1e6))
+
+    def _lead(self, flight: _Flight, node: int, key: Key, block: range, demanded: bool) -> None:
+        try:
+            data = self._load(node, block, demanded)
+            if self._tables.node_stamp[node] == key[0]:  # else a write overtook the fetch
+                self._content.offer(key, block.start, data, demanded)
+                flight.data = data
+        except OSError as error:
+            flight.error = error
+        finally:
+            with self._tables.lock:
+                del self._flights[key]
+            flight.landed.release()
+
+    def _load(self, node: int, block: range, demanded: bool) -> bytes:
+        tables, origin = self._tables, self._origin
+        # Right after a change, a second one could leave the timestamps alone. A fine clock is
+        # waited out; under a coarse one the bytes are served, but only until the next check.
+        delay_s = settling_s(tables.attrs(node))
+        if delay_s > _LONGEST_SETTLING_S:
+            with tables.lock:
+                tables.node_flags[node] |= RACY
+        elif delay_s:
+            time.sleep(delay_s)
+        self._throttle.wait(len(block), demanded)
+
+        def attempt() -> bytes:
+            file = self._open(node)
+            try:
+                data = origin.read(file, len(block), block.start)
+                if self._needs_acls and not block.start:
+                    self._note_xattrs(node, file)
+                self._require_version(node, file)
+            except OSError as error:
+                if not tables.node_flags[node] & RETIRED:
+                    self._handles.let_go(node)  # the retry opens it afresh
+                raise _Mismatch if error.errno == errno.EISDIR else error from None
+            if len(data) != len(block):
+                raise _Mismatch
+            return data
+
+        return origin.retrying(attempt)
+
+    def _open(self, node: int) -> Descriptor:
+        if file := self._handles.readable(node):
+            return file
+        try:
+            path = self._tree.path_of(node)
+        except OSError:
+            raise _Mismatch from None
+        try:
+            return self._origin.open(path, os.O_RDONLY)
+        except OSError as error:
+            if error.errno in ABSENT:
+                raise _Mismatch from None
+            raise
+
+    def _require_version(self, node: int, file: Descriptor) -> None:
+        attrs = self._origin.attrs(file)
+        if not (self._tree.is_same_version(node, attrs) or self._was_just_unlinked(node, attrs)):
+            raise _Mismatch
+
+    def _was_just_unlinked(self, node: int, attrs: Attrs) -> bool:
+        """Losing its last name moves a file's ctime, but not the bytes that its holders see."""
+        known = self._tables.attrs(node)
+        return not attrs.nlink and known[:2] == attrs[:2] and known.mtime_ns == attrs.mtime_ns
+
+    def _note_xattrs(self, node: int, file: Descriptor) -> None:
+        """The kernel asks for a file's ACL before another user's first open. Be ready for that."""
+        try:
+            if os.listxattr(file.fd):
+                return
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:
+                return
+        with self._tables.lock:
+            self._tables.node_flags[node] |= NO_XATTRS

@@ -1,0 +1,110 @@
+"""The origin's descriptors behind open files.
+
+A reader needs none, and its handle is 0. A writer has its own; its handle carries the access mode,
+so that a keeper's successor can open the file again. Besides, one read-only descriptor may be
+*held* for a node until its last close: for a large file's next blocks, or to outlive its name.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+
+from cachefs.core.tree import Tree, stale
+from cachefs.origin.folder import ABSENT, Descriptor, Origin
+from cachefs.state.board import KEEPER_LANE
+from cachefs.state.mount import MountState
+from cachefs.state.tables import HELD
+
+READER = 0
+
+_serials = itertools.count(time.monotonic_ns())  # no successor repeats one
+
+
+def new_handle(access: int = os.O_RDONLY) -> int:
+    return (next(_serials) << 2 | access) & (1 << 63) - 1
+
+
+class Handles:
+    def __init__(self, state: MountState, origin: Origin, tree: Tree) -> None:
+        self._tables, self._origin, self._tree = state.tables, origin, tree
+        self._writers: dict[int, dict[int, Descriptor]] = {}
+        self._held: dict[int, Descriptor] = {}
+        self._most_held = state.descriptor_limit // 4
+
+    def count_open(self, node: int, change: int) -> None:
+        opens = self._tables.opens[KEEPER_LANE]
+        with self._tables.lock:
+            opens[node] = (opens[node] + change) & 0xFFFF
+
+    def add_writer(self, node: int, file: Descriptor, access: int) -> int:
+        """From here on the feeder leaves the file alone, so no late store can undo a write."""
+        handle = new_handle(access)
+        with self._tables.lock:
+            self._writers.setdefault(node, {})[handle] = file
+            self._tables.writers[node] += 1
+            self.count_open(node, 1)
+        # Not at the first write, which holds page locks that the feeder may be waiting for.
+        self._tree.notices.wait_for_feeder(node)
+        return handle
+
+    def remove_writer(self, node: int, handle: int) -> None:
+        with self._tables.lock:
+            files = self._writers.get(node, {})
+            file = files.pop(handle, None)
+            if not files:
+                self._writers.pop(node, None)
+            self._tables.writers[node] = max(self._tables.writers[node] - 1, 0)
+            self.count_open(node, -1)
+        del file  # closes it, outside the lock
+
+    def writer(self, node: int, handle: int) -> Descriptor:
+        file = self._writers.get(node, {}).get(handle)
+        if file is None:
+            file = self.open_by_name(node, handle & os.O_ACCMODE)
+            with self._tables.lock:
+                self._writers.setdefault(node, {})[handle] = file
+        return file
+
+    def hold(self, node: int, file: Descriptor, must: bool = False) -> None:
+        if must or len(self._held) < self._most_held:
+            with self._tables.lock:
+                self._held.setdefault(node, file)
+                self._tables.node_flags[node] |= HELD
+            self.let_go_if_closed(node)
+
+    def let_go(self, node: int) -> None:
+        with self._tables.lock:
+            file = self._held.pop(node, None)
+            self._tables.node_flags[node] &= ~HELD
+        del file
+
+    def let_go_if_closed(self, node: int) -> None:
+        if not self._tables.open_count(node):
+            self.let_go(node)
+
+    def readable(self, node: int) -> Descriptor | None:
+        for handle, file in list(self._writers.get(node, {}).items()):
+            if handle & os.O_ACCMODE == os.O_RDWR:
+                return file
+        return self._held.get(node)
+
+    def reach(self, node: int) -> Descriptor:
+        """A descriptor of any kind for the node's file, even if it has lost its name."""
+        files = [*self._writers.get(node, {}).values(), self._held.get(node)]
+        return files[0] or self.open_by_name(node, os.O_PATH)
+
+    def open_by_name(self, node: int, flags: int) -> Descriptor:
+        """ESTALE if the name now leads to another file, or none."""
+        origin, path = self._origin, self._tree.path_of(node)
+        try:
+            file = origin.retrying(lambda: origin.open(path, flags))
+            if self._tree.is_same_file(self._tables.attrs(node), origin.attrs(file)):
+                return file
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+        with self._tables.lock:
+            self._tree.doubt(self._tables.node_entry[node])
+        raise stale()

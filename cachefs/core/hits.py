@@ -1,0 +1,145 @@
+"""Whatever can be answered from shared memory and the store alone: no lock, no origin.
+
+Each method returns None (or False) when it cannot answer, and the keeper is asked instead. So a
+race with the keeper costs one hop and never a wrong answer. One `Hits` belongs to one lane, and
+so to one thread at a time.
+"""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from cachefs.attrs import ATTRS
+from cachefs.state.board import EVENT, TRAIL_EVENTS, Count, Flag
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, HELD, RETIRED
+from cachefs.store.reader import BlockReader
+from cachefs.store.record import Buffer, DamagedError
+
+# A node, its attributes in the order of `Attrs`, and for how many seconds they may be trusted.
+Found = tuple[int, tuple[int, ...], float]
+
+# `Tables.fed`: the keeper asks, the feeder does it, and a server sees the open.
+QUEUED, FED, FED_AND_OPENED = 1, 2, 3
+MOST_FED_BYTES = 8 << 20  # of one file; a longer one may well be read only in part
+MOST_READ_BYTES = 1 << 20
+
+_RAM_OPENS, _SSD_OPENS, _SSD_BYTES = (
+    int(Count.RAM_OPENS),
+    int(Count.SSD_OPENS),
+    int(Count.SSD_BYTES),
+)
+_TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
+
+
+class Hits:
+    def __init__(self, state: MountState, lane: int) -> None:
+        self._tables, self._board = tables, board = state.tables, state.board
+        self._opens, self._counters = tables.opens[lane], board.counters[lane]
+        self._trail, self._trail_end = board.trails[lane], board.trail_ends[lane]
+        self._sizes = tables.sizes
+        self._last_block = 0
+        self.reader = block_reader(state)
+
+    def lookup(self, parent: int, name: bytes) -> Found | None:
+        tables = self._tables
+        if tables.node_flags[parent] & RETIRED:
+            return None
+        return self._fresh(tables.find(tables.node_entry[parent], name))
+
+    def getattr(self, node: int) -> Found | None:
+        found = self._fresh(self._tables.node_entry[node])
+        return found if found and found[0] == node else None
+
+    def open(self, node: int) -> bool:
+        """Open a wholly stored file for reading. The lookup before it has seen to freshness."""
+        tables = self._tables
+        # Count first: the keeper retires first and then looks at the count.
+        self.count_open(node, 1)
+        if not tables.node_stamp[node] or tables.node_flags[node] & RETIRED:
+            stored = False
+        elif 0 < self._sizes[node] <= tables.block_bytes:
+            stored = tables.block_segment[tables.node_data[node]]
+        else:
+            stored = tables.is_stored(node)
+        fed = tables.fed[node] == FED and stored
+        tables.fed[node] = FED_AND_OPENED if fed else 0
+        if not stored:
+            self.count_open(node, -1)
+            return False
+        self._counters[_RAM_OPENS if fed else _SSD_OPENS] += 1
+        return True
+
+    def release(self, node: int) -> bool:
+        """Close a file that was open for reading. False if the keeper must hear of it too."""
+        self.count_open(node, -1)
+        return not self._tables.node_flags[node] & HELD
+
+    def read(self, node: int, offset: int, size: int, pid: int) -> list[Buffer] | None:
+        """Answer a reader. The buffers are valid until the next call."""
+        parts = self.content(node, offset, size)
+        if parts:
+            tables, counters = self._tables, self._counters
+            counters[_SSD_BYTES] += min(size, self._sizes[node] - offset)
+            if tables.fed[node] == FED_AND_OPENED and offset < MOST_FED_BYTES // 2:
+                tables.fed[node] = 0
+                counters[Count.FED_BUT_DROPPED] += 1
+                counters[_RAM_OPENS] -= 1
+                counters[_SSD_OPENS] += 1
+            if self._sizes[node] > tables.block_bytes:
+                block = tables.node_data[node] + offset // tables.block_bytes
+                if block != self._last_block:
+                    self._last_block = block
+                    self.note(node, block, pid, 0)
+        return parts
+
+    def content(self, node: int, offset: int, size: int) -> list[Buffer] | None:
+        tables, parts = self._tables, []
+        stamp, first, length = tables.node_stamp[node], tables.node_data[node], self._sizes[node]
+        # The keeper clears the stamp before it changes either of the others.
+        if not stamp or tables.node_stamp[node] != stamp:
+            return None
+        stop, block_bytes = min(offset + size, length), tables.block_bytes
+        self.reader.rewind()
+        while offset < stop:
+            row, start = first + offset // block_bytes, offset - offset % block_bytes
+            place = tables.block_segment[row], tables.block_offset[row], tables.block_length[row]
+            if not place[0]:
+                return None
+            block = range(start, min(start + block_bytes, length))
+            try:
+                parts += self.reader.read(place, stamp, block, offset, min(stop, block.stop))
+            except (DamagedError, OSError):
+                self.reader.close_files()  # the segment may have been put back meanwhile
+                return None
+            offset = block.stop
+        return parts
+
+    def count_open(self, node: int, change: int) -> None:
+        self._opens[node] = (self._opens[node] + change) & 0xFFFF
+
+    def note(self, node: int, block: int, pid: int, uid: int) -> None:
+        """Leave a trail of an open (`block` 0) or a read, for the policy and the plans."""
+        end = self._trail_end[0]
+        EVENT.pack_into(
+            self._trail, end % TRAIL_EVENTS * EVENT.size, node, block, pid, uid, monotonic()
+        )
+        self._trail_end[0] = end + 1
+        if self._board.flags[_TRAIL_UNWATCHED]:
+            self._board.flags[_TRAIL_UNWATCHED] = 0
+            self._board.trail_bell.ring()
+
+    def _fresh(self, entry: int) -> Found | None:
+        tables = self._tables
+        until, node = tables.fresh_until[entry], tables.entry_node[entry]
+        attrs = ATTRS.unpack_from(tables.node_attrs, node * ATTRS.size)
+        valid_s = until - monotonic()
+        # The keeper withdraws trust before it rewrites attributes, so these are not torn.
+        if valid_s <= 0 or not node or tables.fresh_until[entry] != until:
+            return None
+        return None if tables.node_flags[node] & (RETIRED | DIRTY) else (node, attrs, valid_s)
+
+
+def block_reader(state: MountState) -> BlockReader:
+    capacity_bytes = 2 * state.tables.block_bytes + 2 * MOST_READ_BYTES
+    return BlockReader(state.config.cache_path, capacity_bytes, state.descriptor_limit // 16)

@@ -1,0 +1,155 @@
+"""Folders' listings, in the origin's order, valid for as long as the folder's timestamps stand.
+
+A listing is one run of records: inode, cookie, name length and type, then the name, padded to
+eight bytes. That is what the kernel takes, so serving it is a slice, and it needs no `stat` and no
+entry. A cookie is the next record's offset plus a digest of the listing, so that a cookie from
+another listing is refused rather than misread.
+"""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from cachefs import linux
+from cachefs.core.tree import Tree, settling_s, stale
+from cachefs.origin.folder import ABSENT, Origin
+from cachefs.state.mount import MountState
+
+RECORD = struct.Struct("<QQII")
+KEY_PREFIX = b"listing/"
+DT_UNKNOWN, DT_DIR, DT_REG, DT_LNK = 0, 4, 8, 10
+
+_VERSION = struct.Struct("<Qqq")  # the folder's size, mtime and ctime
+_KERNEL_RECORD = struct.Struct("<QqHB")
+_OFFSET_BITS = 40
+_RECHECK_S = 1.5  # a listing follows the origin within 2 s, whatever the ttl
+_MOST_KEPT_BYTES = 16 << 20
+
+
+class Listing:
+    def __init__(self, value: bytes) -> None:
+        self.value = value
+        self.version = _VERSION.unpack_from(value)
+        self._records = memoryview(value)[_VERSION.size :]
+
+    def slice(self, cookie: int, size: int) -> memoryview:
+        """Records from `cookie` on. The last may be cut, which the kernel expects."""
+        offset = cookie & (1 << _OFFSET_BITS) - 1
+        own = RECORD.unpack_from(self._records)[1] if self._records else 0
+        if cookie and (cookie ^ own) >> _OFFSET_BITS:
+            raise stale()
+        return self._records[offset : offset + size]
+
+    def __iter__(self) -> Iterator[tuple[bytes, int, int]]:
+        """Each name, with its inode number and its type."""
+        place = _VERSION.size
+        while place < len(self.value):
+            ino, cookie, length, kind = RECORD.unpack_from(self.value, place)
+            yield self.value[place + RECORD.size : place + RECORD.size + length], ino, kind
+            place = _VERSION.size + (cookie & (1 << _OFFSET_BITS) - 1)
+
+    def may_hold(self, name: bytes) -> bool:
+        return name in self.value
+
+
+class Listings:
+    def __init__(
+        self, state: MountState, origin: Origin, tree: Tree, load: Callable[[bytes], bytes | None]
+    ) -> None:
+        self._tables, self._origin, self._tree, self._load = state.tables, origin, tree, load
+        self._ttl_s, self._follows_links = state.config.ttl_s, state.config.follow_symlinks
+        self._lock = threading.Lock()
+        self._kept: dict[bytes, Listing] = {}
+        self._kept_bytes = 0
+        self.unsaved: dict[bytes, bytes] = {}  # for the next checkpoint; empty: delete
+
+    def get(self, node: int) -> Listing:
+        tree = self._tree
+        entry = tree.entry_of(node)
+        recent = time.monotonic() - min(_RECHECK_S, self._ttl_s)
+        if tree.check(entry, None if self._ttl_s == math.inf else recent) != node:
+            raise stale()
+        with tree.claims.hold(node):
+            return self.cached(node) or self._read(node)
+
+    def cached(self, node: int) -> Listing | None:
+        """The listing that fits what is known of the folder, without asking the origin."""
+        key = self._key(self._tree.path_of(node))
+        with self._lock:
+            listing, value = self._kept.get(key), self.unsaved.get(key)
+        if listing is None:
+            value = self._load(key) if value is None else value
+            listing = self._keep(key, Listing(value)) if value else None
+        return listing if listing and listing.version == self._tables.attrs(node).version else None
+
+    def forget(self, path: bytes) -> None:
+        """The folder changed, perhaps too quickly for its timestamps to show it."""
+        key = self._key(path)
+        with self._lock:
+            self._drop(key)
+            self.unsaved[key] = b""
+
+    def saved(self, values: dict[bytes, bytes]) -> None:
+        with self._lock:
+            for key, value in values.items():
+                if self.unsaved.get(key) is value:
+                    del self.unsaved[key]
+
+    def _read(self, node: int) -> Listing:
+        tree, attrs, path = self._tree, self._tables.attrs(node), self._tree.path_of(node)
+        settled = not settling_s(attrs)
+        try:
+            records = self._origin.retrying(lambda: self._records(path))
+        except OSError as error:
+            raise OSError(errno.ENOENT, "gone") if error.errno in ABSENT else error from None
+        listing, key = Listing(_VERSION.pack(*attrs.version) + records), self._key(path)
+        with self._tables.lock:
+            if settled and self._tables.fresh_until[self._tables.node_entry[node]]:
+                self.unsaved[key] = self._keep(key, listing).value
+                tree.revision += 1
+        return listing
+
+    def _records(self, path: bytes) -> bytes:
+        origin, records = self._origin, bytearray()
+        with origin.open(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+            chunks = list(iter(lambda: linux.getdents(folder.fd), b""))
+            device = os.fstat(folder.fd).st_dev
+        tag = xxh3_64_intdigest(b"".join(chunks)) >> _OFFSET_BITS + 1 << _OFFSET_BITS
+        for chunk in chunks:
+            place = 0
+            while place < len(chunk):
+                ino, _, length, kind = _KERNEL_RECORD.unpack_from(chunk, place)
+                start = place + _KERNEL_RECORD.size
+                name = chunk[start : chunk.index(0, start)]
+                place += length
+                if kind == DT_LNK and self._follows_links:
+                    kind = DT_UNKNOWN  # whoever cares will stat it
+                padded = name + bytes(-len(name) % 8)
+                cookie = tag | len(records) + RECORD.size + len(padded)
+                records += RECORD.pack(origin.inode_number(device, ino), cookie, len(name), kind)
+                records += padded
+        return bytes(records)
+
+    def _keep(self, key: bytes, listing: Listing) -> Listing:
+        with self._lock:
+            self._drop(key)
+            while self._kept and self._kept_bytes + len(listing.value) > _MOST_KEPT_BYTES:
+                self._drop(next(iter(self._kept)))
+            self._kept[key] = listing
+            self._kept_bytes += len(listing.value)
+        return listing
+
+    def _drop(self, key: bytes) -> None:
+        if listing := self._kept.pop(key, None):
+            self._kept_bytes -= len(listing.value)
+
+    def _key(self, path: bytes) -> bytes:
+        return KEY_PREFIX + xxh3_128_digest(path, self._follows_links)

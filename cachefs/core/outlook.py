@@ -1,0 +1,135 @@
+"""Joins the trail of reads to the plans and the policy, and asks them about the tables.
+
+Any keeper thread may call. `lock` guards the follower, its plans and the policy, and may be taken
+before `tables.lock` but never after.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+
+import numpy as np
+
+from cachefs.plan.follower import Follower
+from cachefs.plan.plan import FOLLOWING
+from cachefs.plan.policy import WINDOW_SHARE, Holdings, Policy, Pressure
+from cachefs.state.board import TrailReader
+from cachefs.state.mount import MountState
+from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED
+from cachefs.store.segments import disk_bytes
+
+_SIZE_SAMPLE = 256
+_MOST_UNREAD_BATCHES = 1 << 14
+_ASSUMED_FILE_BYTES = 1 << 20
+
+
+class Outlook:
+    def __init__(self, state: MountState) -> None:
+        self._tables = state.tables
+        self._trail = TrailReader(state.board)
+        self._policy = Policy(state.tables.counts[BLOCKS])
+        self.lock = threading.RLock()
+        self.follower = Follower()
+        self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
+        self.read_at = 0.0  # when anything was last read
+        self.opened_bytes = 0
+
+    @property
+    def lost_events(self) -> int:
+        return self._trail.lost
+
+    def catch_up(self) -> None:
+        """Take in what has been read since the last call."""
+        tables = self._tables
+        with self.lock:
+            events = self._trail.take()
+            if not len(events):
+                return
+            self.read_at = now = time.monotonic()
+            is_open = events["block"] == 0
+            opens = events[is_open]
+            for listener in self.listeners:
+                if len(listener) < _MOST_UNREAD_BATCHES:
+                    listener.append(opens)
+                else:
+                    self._trail.lost += len(opens)
+            nodes = opens["node"]
+            entries = np.asarray(tables.node_entry)[nodes].tolist()
+            predicted = np.full(len(events), self.stray_share() < 0.5)
+            predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
+            sizes = np.asarray(tables.sizes)[nodes]
+            self.opened_bytes += int(sizes.sum())
+            # A small file's open stands for its read, which the page cache may hide from us.
+            small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
+            blocks = events["block"].copy()
+            blocks[is_open] = np.where(small, np.asarray(tables.node_data)[nodes], 0)
+            stored = np.asarray(tables.block_segment)[blocks] != 0
+            self._policy.touch(blocks[stored], predicted[stored])
+
+    def admit(self, blocks: np.ndarray, demanded: np.ndarray) -> None:
+        with self.lock:
+            self._policy.admit(blocks)
+            self._policy.touch(blocks[demanded], np.zeros(demanded.sum(), bool))
+
+    def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
+        with self.lock:
+            self.catch_up()
+            held = self._holdings()
+            places = self._policy.victims(held, self._pressure(capacity_bytes), wanted_bytes)
+            if not pins_too:
+                places = places[~held.pinned[places] | held.dead[places]]
+            return held.blocks[places]
+
+    def spare_bytes(self, capacity_bytes: int, horizon: float) -> int:
+        with self.lock:
+            return self._policy.spare_bytes(
+                self._holdings(), self._pressure(capacity_bytes), horizon
+            )
+
+    def stray_share(self) -> float:
+        follower = self.follower
+        return 1 - follower.recent_predicted / follower.recent_opens if follower.recent_opens else 0
+
+    def window(self, capacity_bytes: int) -> tuple[int, int]:
+        """How far ahead each reader's plan is fetched come what may, in files and in bytes."""
+        with self.lock:
+            live = [plan for plan in self.follower.plans if plan.is_live]
+            sharing = [plan for plan in live if plan.state == FOLLOWING] or live
+            near = [plan.files[plan.rear : plan.rear + _SIZE_SAMPLE] for plan in sharing]
+        window_bytes = int(capacity_bytes * WINDOW_SHARE / max(len(sharing), 1))
+        file_bytes = self.mean_bytes(np.concatenate(near)) if near else _ASSUMED_FILE_BYTES
+        return max(2, window_bytes // file_bytes), window_bytes
+
+    def mean_bytes(self, entries: np.ndarray) -> int:
+        nodes = np.asarray(self._tables.entry_node)[entries]
+        sizes = np.asarray(self._tables.sizes)[nodes[nodes != 0]]
+        return int(disk_bytes(int(sizes.mean()))) if len(sizes) else _ASSUMED_FILE_BYTES
+
+    def stored_bytes(self, entries: np.ndarray) -> int:
+        """What the store holds of these entries' files."""
+        tables = self._tables
+        with tables.lock:
+            wanted = np.zeros(tables.counts[NODES], bool)
+            wanted[np.asarray(tables.entry_node)[entries]] = True
+            blocks = np.flatnonzero(tables.used(tables.block_segment, BLOCKS))
+        blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
+        return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
+
+    def _holdings(self) -> Holdings:
+        tables = self._tables
+        blocks = np.flatnonzero(tables.used(tables.block_segment, BLOCKS))
+        nodes = np.asarray(tables.block_node)[blocks]
+        entries = np.asarray(tables.node_entry)[nodes]
+        is_open = tables.are_open(nodes)
+        return Holdings(
+            blocks=blocks,
+            sizes=np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))),
+            next_use=self.follower.next_use(tables.counts[ENTRIES])[entries],
+            pinned=np.asarray(tables.entry_pinned)[entries] != 0,
+            dead=(np.asarray(tables.node_flags)[nodes] & RETIRED != 0) & ~is_open,
+            open=is_open,
+        )
+
+    def _pressure(self, capacity_bytes: int) -> Pressure:
+        return Pressure(capacity_bytes, self.window(capacity_bytes)[0], self.stray_share())

@@ -1,0 +1,140 @@
+"""Opens and reads that the servers could not answer, and reading ahead in large files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+
+from cachefs.core.content import Content
+from cachefs.core.crew import Crew, Task
+from cachefs.core.fetch import Fetcher, Written
+from cachefs.core.handles import Handles
+from cachefs.core.space import Space
+from cachefs.core.tree import stale
+from cachefs.origin.folder import TRANSIENT, Origin
+from cachefs.plan.policy import PROBATION_SHARE
+from cachefs.state.board import Count
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, RETIRED
+
+_BLOCKS_BEFORE_STREAMING = 2  # a seek that straddles a boundary is no scan
+_MOST_AHEAD_BYTES = 64 << 20
+_MOST_STREAM_MARKS = 4096
+
+
+class Reading:
+    def __init__(
+        self,
+        state: MountState,
+        origin: Origin,
+        fetcher: Fetcher,
+        handles: Handles,
+        content: Content,
+        space: Space,
+        crew: Crew,
+    ) -> None:
+        self._tables, self._board, self._origin = state.tables, state.board, origin
+        self._fetcher, self._handles, self._crew = fetcher, handles, crew
+        self._content, self._space = content, space
+        self._immutable = state.config.ttl_s == math.inf
+        # Where some scan will arrive next -> how many blocks it has run. Many may share a file.
+        self._streams: dict[tuple[int, int], int] = {}
+        self._queued: set[tuple[int, int]] = set()
+
+    def open(self, node: int) -> None:
+        """Now is when ESTALE is harmless and ENOENT is expected, so now the origin is asked."""
+        self._handles.count_open(node, 1)
+        try:
+            if self._tables.node_flags[node] & RETIRED:
+                raise stale()
+            self._board.count(self._prepare(node))
+        except BaseException as error:
+            self._handles.count_open(node, -1)
+            if isinstance(error, FileNotFoundError):
+                raise stale() from None  # so that the kernel drops the name too
+            raise
+
+    def read(self, node: int, offset: int, size: int) -> bytes:
+        tables = self._tables
+        with contextlib.suppress(Written):
+            if not tables.node_flags[node] & DIRTY:
+                return self._read_blocks(node, offset, size)
+        file = self._handles.readable(node)
+        if file is None:
+            file = self._handles.open_by_name(node, os.O_RDONLY)
+            self._handles.hold(node, file)
+        return self._origin.retrying(functools.partial(self._origin.read, file, size, offset))
+
+    def _prepare(self, node: int) -> Count:
+        """Returns the tier that serves this open."""
+        tables, fetcher = self._tables, self._fetcher
+        count = tables.block_count(tables.sizes[node])
+        try:
+            if tables.node_flags[node] & DIRTY:
+                raise Written
+            if count == 1:
+                fetched = fetcher.bring(node, 0, demanded=True)
+                return Count.ORIGIN_OPENS if fetched else Count.SSD_OPENS
+            if tables.node_stamp[node] and all(fetcher.is_at_hand(node, i) for i in range(count)):
+                return Count.SSD_OPENS
+            if not (self._immutable and tables.node_stamp[node]):
+                self._handles.hold(node, fetcher.confirm(node))
+        except Written:
+            self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
+        except OSError as error:
+            partly_stored = count > 1 and any(fetcher.is_at_hand(node, i) for i in range(count))
+            still_current = not tables.node_flags[node] & RETIRED
+            if not (error.errno in TRANSIENT and partly_stored and still_current):
+                raise
+        return Count.ORIGIN_OPENS
+
+    def _read_blocks(self, node: int, offset: int, size: int) -> bytes:
+        tables, parts = self._tables, []
+        length, block_bytes = tables.sizes[node], tables.block_bytes
+        stop = min(offset + size, length)
+        while offset < stop:
+            index = offset // block_bytes
+            end = min(stop, (index + 1) * block_bytes)
+            if length > block_bytes:
+                self._read_ahead(node, index, tables.block_count(length))
+            try:
+                parts.append(self._fetcher.read(node, index, offset, end))
+            except FileNotFoundError:
+                raise stale() from None
+            if len(parts[-1]) != end - offset:
+                raise Written
+            offset = end
+        return b"".join(parts)
+
+    def _read_ahead(self, node: int, index: int, count: int) -> None:
+        tables, streams = self._tables, self._streams
+        room = min(_MOST_AHEAD_BYTES, int(self._space.capacity_bytes * 2 * PROBATION_SHARE))
+        with tables.lock:
+            run = streams.pop((node, index), 0) + 1
+            depth = 1 << min(run - 1, 16) if run > _BLOCKS_BEFORE_STREAMING else 0
+            depth = min(depth, room // tables.block_bytes) if self._content.is_accepting else 0
+            # What is fetched ahead becomes a hit, so the scan may next be seen beyond it.
+            for later in range(index + 1, index + depth + 2):
+                streams[node, later] = max(run, streams.get((node, later), 0))
+            while len(streams) > _MOST_STREAM_MARKS:
+                del streams[next(iter(streams))]
+            wanted = [
+                (node, later)
+                for later in range(index + 1, min(index + 1 + depth, count))
+                if (node, later) not in self._queued and not self._fetcher.is_at_hand(node, later)
+            ]
+            self._queued.update(wanted)
+        tasks: list[Task] = [functools.partial(self._fetch_ahead, *block) for block in wanted]
+        self._crew.submit(tasks, urgent=True)
+
+    def _fetch_ahead(self, node: int, index: int) -> int | None:
+        try:
+            if self._tables.open_count(node):
+                return self._fetcher.bring(node, index) or None
+        except (OSError, Written):
+            pass  # the reader will meet it
+        finally:
+            self._queued.discard((node, index))
+        return None

@@ -1,0 +1,221 @@
+"""Changes to a file itself: its bytes, attributes and extended attributes. All go straight through.
+
+Opening for writing costs the cache nothing. The first write *soils* the node: its content is
+dropped, and until its last writer closes, reads and attributes come from the origin. Written bytes
+are never stored, so a checkpoint pushes nothing out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cachefs import linux
+from cachefs.core.handles import READER, Handles
+from cachefs.core.tree import Tree, stale
+from cachefs.origin.caller import Caller, acting_as
+from cachefs.origin.folder import Descriptor, Origin
+from cachefs.state.board import Count, Flag
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, RETIRED
+from cachefs.store.record import Buffer
+
+UTIME_NOW, UTIME_OMIT = (0, (1 << 30) - 1), (0, (1 << 30) - 2)
+
+_ECHO_S = 0.5  # how long inotify may take to report our own change
+_MOST_ECHOES = 4096
+
+
+@dataclass
+class Edit:
+    """What `setattr` should change. Times are (seconds, nanoseconds)."""
+
+    mode: int | None = None
+    uid: int = -1
+    gid: int = -1
+    size: int | None = None
+    atime: tuple[int, int] = UTIME_OMIT
+    mtime: tuple[int, int] = UTIME_OMIT
+
+
+class Writing:
+    def __init__(self, state: MountState, origin: Origin, tree: Tree, handles: Handles) -> None:
+        self._tables, self._board = state.tables, state.board
+        self._origin, self._tree, self._handles = origin, tree, handles
+        self._changed_at: dict[int, float] = {}
+
+    def is_own_echo(self, node: int) -> bool:
+        return time.monotonic() - self._changed_at.get(node, 0) < _ECHO_S
+
+    def note_change(self, node: int) -> None:
+        self._board.flags[Flag.MUTATED] = 1
+        with self._tables.lock:
+            self._changed_at.pop(node, None)
+            self._changed_at[node] = time.monotonic()
+            if len(self._changed_at) > _MOST_ECHOES:
+                del self._changed_at[next(iter(self._changed_at))]
+
+    def open(self, node: int, flags: int, caller: Caller) -> int:
+        tables, tree, access = self._tables, self._tree, flags & os.O_ACCMODE
+        with tree.claims.hold(node):
+            with acting_as(caller):
+                file = self._handles.open_by_name(node, access)
+            attrs = self._origin.attrs(file)
+            with tables.lock:
+                changed = not (tables.node_flags[node] & DIRTY or tree.is_same_version(node, attrs))
+                if changed and not tables.writers[node] and tables.open_count(node):
+                    tree.retire(node)  # its readers keep the version that they opened
+                    raise stale()
+            handle = self._handles.add_writer(node, file, access)
+            if changed:
+                # In place, so that a log to which other machines append can always be opened.
+                with tables.lock:
+                    tree.soil(node)
+                    tree.update(node, attrs)
+                tree.notices.node(node)
+            return handle
+
+    def keeps_pages(self, node: int) -> bool:
+        """Whether a new open may trust what the kernel has cached."""
+        asked, sent = self._tables.node_notices
+        return asked[node] == sent[node]
+
+    def write(
+        self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller
+    ) -> int:
+        fd = (file := self._soiled(node, handle)).fd
+        with acting_as(caller):  # for its quota, and so that set-uid bits are cleared
+            # The kernel's idea of the end is stale if others append at the origin.
+            count = os.pwritev(fd, [data], offset, os.RWF_APPEND if append else 0)
+        del file
+        self.note_change(node)
+        self._board.count(Count.WRITTEN_BYTES, count)
+        return count
+
+    def fallocate(
+        self, node: int, handle: int, mode: int, offset: int, length: int, caller: Caller
+    ) -> None:
+        file = self._soiled(node, handle)
+        with acting_as(caller):
+            linux.fallocate(file.fd, mode, offset, length)
+
+    def flush(self, node: int, handle: int) -> None:
+        """A network filesystem reports a failed write at close, so close a copy."""
+        if handle != READER and self._tables.node_flags[node] & DIRTY:
+            file = self._handles.writer(node, handle)
+            os.close(os.dup(file.fd))
+
+    def fsync(self, node: int, handle: int, data_only: bool) -> None:
+        if handle & os.O_ACCMODE:
+            file = self._handles.writer(node, handle)
+        else:
+            file = self._handles.readable(node) or self._handles.open_by_name(node, os.O_RDONLY)
+        (os.fdatasync if data_only else os.fsync)(file.fd)
+
+    def release(self, node: int, handle: int) -> None:
+        with self._tree.claims.hold(node):
+            self._close(node, handle)
+
+    def setattr(self, node: int, handle: int, edit: Edit, caller: Caller) -> None:
+        if edit.size is not None:
+            self._truncate(node, handle, edit.size, caller)
+        times = edit.atime, edit.mtime
+        if edit.mode is None and (edit.uid, edit.gid, *times) == (-1, -1, UTIME_OMIT, UTIME_OMIT):
+            return
+        with self.editing(node) as file, acting_as(caller):
+            if (edit.uid, edit.gid) != (-1, -1):
+                os.chown(file.path, edit.uid, edit.gid)
+            if edit.mode is not None:
+                os.chmod(file.path, stat.S_IMODE(edit.mode))
+            if times != (UTIME_OMIT, UTIME_OMIT):
+                linux.set_times(file.path, *times)
+
+    def setxattr(self, node: int, name: bytes, value: bytes, flags: int, caller: Caller) -> None:
+        with self.editing(node) as file, acting_as(caller):
+            os.setxattr(file.path, name, value, flags)
+
+    def removexattr(self, node: int, name: bytes, caller: Caller) -> None:
+        with self.editing(node) as file, acting_as(caller):
+            os.removexattr(file.path, name)
+
+    @contextlib.contextmanager
+    def editing(self, node: int) -> Iterator[Descriptor]:
+        with self._tree.claims.hold(node):
+            file = self._handles.reach(node)
+            with self.keeping_content(node, file):
+                yield file
+
+    @contextlib.contextmanager
+    def keeping_content(self, node: int, file: Descriptor) -> Iterator[None]:
+        """Around a change of ours that moves the ctime, not the bytes. Needs the node's claim."""
+        tables, tree = self._tables, self._tree
+        before = self._origin.attrs(file)
+        try:
+            yield
+        finally:
+            self.note_change(node)
+            try:
+                after = self._origin.attrs(file)
+            except OSError:  # a network filesystem may forget a file with its last name
+                after = before._replace(nlink=0)
+            with tables.lock:
+                known = tables.attrs(node)
+                if stat.S_ISDIR(after.mode):
+                    if known[6:10] != after[6:10]:
+                        tree.doubt_below(tables.node_entry[node])
+                elif not tables.node_flags[node] & DIRTY:
+                    if known.version != before.version or known.size != after.size:
+                        self._changed_outside(node)
+                    elif not after.mode & stat.S_IRUSR:
+                        tree.distrust_content(node)  # the origin decides who may open it
+                if not tables.node_flags[node] & RETIRED or known.size == after.size:
+                    tree.update(node, after)
+
+    def _changed_outside(self, node: int) -> None:
+        if self._tables.open_count(node) and not self._tables.writers[node]:
+            self._tree.retire(node)
+            self._tree.notices.entry(self._tables.node_entry[node])
+        self._tree.distrust_content(node)
+
+    def _truncate(self, node: int, handle: int, size: int, caller: Caller) -> None:
+        own = not handle & os.O_ACCMODE
+        if own:
+            handle = self.open(node, os.O_WRONLY, caller)
+        try:
+            file = self._soiled(node, handle)
+            with acting_as(caller):
+                os.ftruncate(file.fd, size)
+        finally:
+            if own:
+                self.release(node, handle)
+
+    def _soiled(self, node: int, handle: int) -> Descriptor:
+        if handle == READER:
+            raise OSError(errno.EBADF, "not open for writing")
+        self.note_change(node)
+        if not self._tables.node_flags[node] & DIRTY:
+            with self._tree.claims.hold(node), self._tables.lock:
+                self._tree.soil(node)
+        return self._handles.writer(node, handle)
+
+    def _close(self, node: int, handle: int) -> None:
+        tables, tree = self._tables, self._tree
+        if tables.writers[node] <= 1 and tables.node_flags[node] & DIRTY:
+            try:
+                attrs = self._origin.attrs(self._handles.writer(node, handle))
+            except OSError:
+                pass  # it stays dirty, and its next check retires it
+            else:
+                with tables.lock:
+                    tree.update(node, attrs)
+                    tables.node_flags[node] &= ~DIRTY
+                # Others may have written meanwhile, which our own writes would have masked.
+                tree.notices.node(node)
+                self.note_change(node)
+        self._handles.remove_writer(node, handle)
+        self._handles.let_go_if_closed(node)

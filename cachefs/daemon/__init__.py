@@ -1,0 +1,1 @@
+"""Starting, supervising and stopping a mount's processes."""

@@ -1,0 +1,202 @@
+"""Everything that can be refused before anything is mounted or started."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import fcntl
+import json
+import os
+import stat
+import sys
+import time
+from typing import Any, NamedTuple
+
+import cachefs
+from cachefs import linux
+from cachefs.channel import below, list_mounts
+from cachefs.config import MountConfig
+from cachefs.daemon.unmount import clear_if_dead
+from cachefs.engines.mounting import require_fuse
+from cachefs.errors import CachefsError
+from cachefs.origin.folder import is_empty
+from cachefs.service.logs import LOG_NAME
+from cachefs.store import label, metadata, snapshot
+from cachefs.store.label import Label
+from cachefs.store.segments import SEGMENT_NAME
+
+# LMDB's map and a lock are not to be trusted on these.
+_NETWORK_FILESYSTEMS = {
+    0x6969: "NFS",
+    0xFF534D42: "CIFS",
+    0xFE534D42: "SMB",
+    0x65735546: "FUSE",
+    0x01021997: "9p",
+}
+_LOCK_PATIENCE_S = 2.0  # a daemon that was just killed takes a moment to let go
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+
+
+class Prepared(NamedTuple):
+    config: MountConfig  # with real, absolute paths
+    label: Label
+    origin_fd: int
+    lock_fd: int | None
+    made_mountpoint: bool
+
+
+def prepare(config: MountConfig) -> Prepared:
+    require_fuse(config)
+    clear_if_dead(config.mountpoint)
+    origin, mountpoint = os.path.realpath(config.origin), os.path.realpath(config.mountpoint)
+    config = dataclasses.replace(config, origin=origin, mountpoint=mountpoint)
+    config = dataclasses.replace(config, cache_dir=os.path.realpath(config.cache_path))
+    origin_fd = _open_origin(origin)
+    _check_layout(config)
+    _check_mountpoint(config)
+    lock_fd = _claim_cache(config.cache_path)
+    found = _label(config, origin_fd)
+    made = not os.path.isdir(mountpoint)
+    try:
+        os.makedirs(mountpoint, exist_ok=True)
+    except OSError as error:
+        raise CachefsError(
+            f"cannot create {mountpoint} ({error.strerror}); create it, or choose another"
+        ) from None
+    return Prepared(config, found, origin_fd, lock_fd, made)
+
+
+def _open_origin(origin: str) -> int:
+    try:
+        return os.open(origin, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise CachefsError(
+            f"cannot open the origin {origin} ({error.strerror}); name the folder with your data"
+        ) from None
+
+
+def _check_layout(config: MountConfig) -> None:
+    origin, mountpoint, cache = config.origin, config.mountpoint, config.cache_path
+    nested = below(origin, mountpoint) or below(mountpoint, origin)
+    if nested:
+        raise CachefsError(
+            f"{origin} and {mountpoint} lie one inside the other; "
+            "mount beside the origin, or on the origin itself"
+        )
+    for folder in (origin, mountpoint):
+        if below(cache, folder) is not None or below(folder, cache) is not None:
+            raise CachefsError(
+                f"the cache folder {cache} overlaps {folder}; choose a --cache-dir outside it"
+            )
+    for code in (sys.executable, sys.prefix, cachefs.__file__):
+        if below(os.path.realpath(code), mountpoint) is not None:
+            raise CachefsError(
+                f"cachefs itself runs from under {mountpoint}, and would wait for its own mount; "
+                "install it elsewhere"
+            )
+
+
+def _check_mountpoint(config: MountConfig) -> None:
+    mountpoint = config.mountpoint
+    for mount in list_mounts():
+        if mount.mountpoint == mountpoint:
+            raise CachefsError(
+                f"{mountpoint} already shows {mount.origin}; run `cachefs unmount` on it first"
+            )
+    try:
+        occupied = mountpoint != config.origin and bool(os.listdir(mountpoint))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise CachefsError(
+            f"cannot mount at {mountpoint} ({error.strerror}); name an empty folder"
+        ) from None
+    if occupied:
+        raise CachefsError(
+            f"{mountpoint} is not empty, and the mount would hide it; name an empty folder, "
+            "and give your SSD as --cache-dir"
+        )
+
+
+def _claim_cache(cache: str) -> int | None:
+    """Lock the folder itself, which no clean-up of its files can undo. None: its disk fails."""
+    try:
+        os.makedirs(cache, 0o700, exist_ok=True)
+        fd = os.open(cache, os.O_RDONLY | os.O_DIRECTORY)
+        names = os.listdir(fd)
+    except OSError as error:
+        if error.errno in _DISK_TROUBLE:
+            return None
+        raise CachefsError(
+            f"cannot use {cache} for the cache ({error.strerror}); choose another --cache-dir"
+        ) from None
+    if kind := _NETWORK_FILESYSTEMS.get(linux.filesystem_magic(fd)):
+        raise CachefsError(
+            f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
+        )
+    if not any(map(_is_ours, names)) and set(names) - {"lost+found"}:
+        raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")
+    deadline = time.monotonic() + _LOCK_PATIENCE_S
+    while True:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise CachefsError(
+                    f"another mount uses the cache in {cache}; unmount it, or choose another "
+                    "--cache-dir"
+                ) from None
+            time.sleep(0.02)
+    status = os.fstat(fd)
+    if status.st_uid != os.geteuid():  # who could read, or plant, any file's bytes
+        if set(names) - {"lost+found"} or os.geteuid() != 0:
+            raise CachefsError(f"{cache} belongs to another user; choose a --cache-dir of your own")
+        os.fchown(fd, 0, -1)
+    if stat.S_IMODE(status.st_mode) != 0o700 and not os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+        os.fchmod(fd, 0o700)
+    return fd
+
+
+def _is_ours(name: str) -> bool:
+    own = name.startswith((label.FILE_NAME, metadata.FILE_NAME, LOG_NAME))
+    return own or bool(SEGMENT_NAME.fullmatch(name))
+
+
+def _label(config: MountConfig, origin_fd: int) -> Label:
+    cache = config.cache_path
+    root = f"{linux.filesystem_magic(origin_fd):x}:{os.fstat(origin_fd).st_ino}"
+    stored = label.read_label(cache) or _label_in_metadata(cache)
+    if stored is None:
+        return Label(config.origin, root, config.block_bytes, config.follow_symlinks)
+    if stored.origin != config.origin:
+        raise CachefsError(
+            f"{cache} is the cache of {stored.origin}; choose another --cache-dir, or delete it"
+        )
+    if stored.root != root and is_empty(origin_fd):
+        raise CachefsError(
+            f"{config.origin} is empty, and not the folder that was cached: is its share mounted? "
+            f"Mount that first, or delete {cache} to start afresh"
+        )
+    return dataclasses.replace(stored, root=root, follow_symlinks=config.follow_symlinks)
+
+
+def _label_in_metadata(cache: str) -> Label | None:
+    """Read the label's copy in a process of its own, since a damaged file can crash LMDB."""
+    if not os.path.exists(os.path.join(cache, metadata.FILE_NAME)):
+        return None
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            manifest: Any = snapshot.read_manifest(metadata.Metadata(cache, lambda inside: None))
+            os.write(writing, json.dumps(manifest["label"]).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        answer = pipe.read()
+    os.waitpid(pid, 0)
+    if not answer:
+        return None
+    label.refuse_newer(json.loads(answer), cache)
+    return Label(**json.loads(answer))

@@ -1,0 +1,76 @@
+"""`cachefs mount`: checks, starts the daemon, and returns once the mount answers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# Before numpy loads: a process that forks must have no threads, and these would only idle.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+from cachefs.channel import Channel
+from cachefs.config import MountConfig
+from cachefs.daemon.checks import prepare
+from cachefs.daemon.supervisor import Supervisor
+from cachefs.errors import CachefsError
+from cachefs.service import logs
+
+_READY = b"ready"
+
+
+def mount(config: MountConfig, on_ready: Callable[[dict[str, Any]], None]) -> int:
+    """Calls `on_ready` with the status. In the foreground, returns only after the unmount."""
+    prepared = prepare(config)
+    config = prepared.config
+
+    def announce() -> None:
+        with Channel(config.mountpoint) as channel:
+            on_ready(channel.call("status"))
+
+    try:
+        supervisor = Supervisor(prepared)
+        if config.foreground:
+            logs.configure(config.cache_path, foreground=True)
+            return supervisor.run(announce)
+        _detach(supervisor, config)
+    except CachefsError:
+        if prepared.made_mountpoint:
+            with contextlib.suppress(OSError):
+                os.rmdir(config.mountpoint)
+        raise
+    announce()
+    return 0
+
+
+def _detach(supervisor: Supervisor, config: MountConfig) -> None:
+    reading, writing = os.pipe()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if pid := os.fork():
+        os.close(writing)
+        verdict = os.read(reading, 1 << 16)
+        os.close(reading)
+        if verdict != _READY:
+            os.waitpid(pid, 0)
+            failure = f"the daemon failed to start; see its log in {config.cache_path}"
+            raise CachefsError(os.fsdecode(verdict) or failure)
+        return
+    code = 1
+    try:
+        os.setsid()
+        os.close(reading)
+        with open(os.devnull, "r+b", 0) as nothing:
+            for fd in range(3):
+                os.dup2(nothing.fileno(), fd)
+        logs.configure(config.cache_path, foreground=False)
+        code = supervisor.run(lambda: os.write(writing, _READY))
+    except CachefsError as error:
+        os.write(writing, os.fsencode(str(error)))
+    except BaseException:
+        logging.exception("the supervisor failed")
+    finally:
+        os._exit(code)

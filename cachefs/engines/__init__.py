@@ -1,0 +1,1 @@
+"""Two thin translations of the kernel's requests into calls on the core."""

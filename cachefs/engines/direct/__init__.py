@@ -1,0 +1,1 @@
+"""The default engine: the kernel's protocol, spoken from several processes."""

@@ -1,0 +1,103 @@
+"""Mounting, the handshake with the kernel, and a descriptor for each process."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import socket
+import subprocess
+
+from cachefs import channel, linux
+from cachefs.config import MountConfig
+from cachefs.engines.direct import abi
+from cachefs.engines.mounting import DEVICE, fusermount, mount_options, mount_refused
+from cachefs.errors import CachefsError
+
+_MOST_BACKGROUND_REQUESTS = 512
+_READ_AHEAD_KIB = 2048
+
+
+def mount(config: MountConfig) -> int:
+    """Returns the connection's descriptor, with the handshake done."""
+    fd = _mount_as_root(config) if os.geteuid() == 0 else _mount_through_helper(config)
+    _shake_hands(fd, config)
+    return fd
+
+
+def clone(fd: int) -> int:
+    """A descriptor with its own queue of requests being answered. Any will do where that fails."""
+    with contextlib.suppress(OSError):
+        copy = os.open(DEVICE, os.O_RDWR)
+        try:
+            fcntl.ioctl(copy, abi.DEV_IOC_CLONE, abi.U32.pack(fd))
+            return copy
+        except OSError:
+            os.close(copy)
+    return os.dup(fd)
+
+
+def _mount_as_root(config: MountConfig) -> int:
+    fd = os.open(DEVICE, os.O_RDWR)
+    options = [f"fd={fd}", "rootmode=40000", "user_id=0", f"group_id={os.getegid()}"]
+    flags = linux.MS_NOSUID | linux.MS_NODEV | (linux.MS_RDONLY if config.read_only else 0)
+    try:
+        linux.mount(
+            os.fsencode(config.origin),
+            os.fsencode(config.mountpoint),
+            channel.FILESYSTEM_TYPE.encode(),
+            flags,
+            ",".join(options + [o for o in mount_options(config) if o != "ro"]).encode(),
+        )
+    except OSError as error:
+        raise mount_refused(config, str(error.strerror)) from None
+    return fd
+
+
+def _mount_through_helper(config: MountConfig) -> int:
+    source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
+    options = ",".join([f"fsname={source}", "subtype=cachefs", *mount_options(config)])
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        result = subprocess.run(
+            [fusermount(), "-o", options, "--", config.mountpoint],
+            env={**os.environ, "_FUSE_COMMFD": str(theirs.fileno())},
+            pass_fds=[theirs.fileno()],
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if result.returncode:
+            raise mount_refused(config, result.stderr)
+        return socket.recv_fds(ours, 1, 1)[1][0]
+
+
+def _shake_hands(fd: int, config: MountConfig) -> None:
+    request = os.read(fd, abi.REQUEST_BYTES)
+    unique = abi.IN_HEADER.unpack_from(request)[2]
+    major, minor, read_ahead, offered = abi.INIT_IN.unpack_from(request, abi.IN_HEADER.size)
+    if (major, minor) < (abi.MAJOR, abi.MINOR):
+        raise CachefsError("this kernel's FUSE is older than Linux 5.4's; use --engine fusepy")
+    wanted = abi.ASYNC_READ | abi.BIG_WRITES | abi.DONT_MASK | abi.HAS_IOCTL_DIR | abi.ASYNC_DIO
+    wanted |= abi.PARALLEL_DIROPS | abi.HANDLE_KILLPRIV | abi.MAX_PAGES | abi.CACHE_SYMLINKS
+    if config.allow_other:
+        wanted |= abi.POSIX_ACL
+    body = abi.INIT_OUT.pack(
+        abi.MAJOR,
+        abi.MINOR,
+        read_ahead,
+        wanted & offered,
+        _MOST_BACKGROUND_REQUESTS,
+        _MOST_BACKGROUND_REQUESTS,
+        abi.MAX_WRITE_BYTES,
+        1,  # timestamps in nanoseconds
+        abi.MAX_WRITE_BYTES // mmap.PAGESIZE,
+    )
+    os.write(fd, abi.OUT_HEADER.pack(abi.OUT_HEADER.size + len(body), 0, unique) + body)
+    # The handshake can only lower the kernel's 128 KiB. Raising it takes root.
+    for found in channel.list_mounts():
+        if found.mountpoint == config.mountpoint:
+            setting = f"/sys/class/bdi/0:{found.connection}/read_ahead_kb"
+            with contextlib.suppress(OSError), open(setting, "w") as file:
+                file.write(str(_READ_AHEAD_KIB))

@@ -1,0 +1,45 @@
+"""The direct engine's processes, for the supervisor to start and replace."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from cachefs.config import MountConfig
+from cachefs.core.assembly import Core
+from cachefs.engines.direct import connection
+from cachefs.engines.direct.feeder import Feeder
+from cachefs.engines.direct.relay import Relay
+from cachefs.engines.direct.server import Server
+from cachefs.engines.direct.slots import Slots
+from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, KEEPER_LANE
+from cachefs.state.mount import MountState
+
+
+class DirectEngine:
+    survives_deaths = True
+
+    def __init__(self, config: MountConfig) -> None:
+        # A server blocks while the SSD reads, so a few more than a quarter of the cores keep up.
+        self._servers = config.servers or min(max(len(os.sched_getaffinity(0)) // 4, 3), 8)
+        self._config = config
+        self.roles = {KEEPER_LANE: "keeper", FEEDER_LANE: "feeder"}
+        self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(self._servers))
+
+    def mount(self) -> None:
+        self._fd = connection.mount(self._config)
+        self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
+
+    def keep(self, core: Core) -> None:
+        Relay(core, self._slots).start()
+        while True:
+            signal.pause()
+
+    def assist(self, state: MountState, lane: int) -> None:
+        if lane == FEEDER_LANE:
+            # If all the others die, their requests must end even though the feeder waits on one.
+            for fd in self._slots.server_fds:
+                os.close(fd)
+            Feeder(state, self._fd).run()
+        else:
+            Server(state, self._slots, lane - FIRST_SERVER_LANE).serve()

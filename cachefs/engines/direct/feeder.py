@@ -1,0 +1,110 @@
+"""The feeder process: puts the files that a reader will open next into the kernel's page cache.
+
+It also sends the keeper's notices. Both kinds of notification can block behind a request, so they
+come from a process that answers none. A store carries no version, so three things order it with
+writes: `Flag.FEEDING` is set before the node is looked at, the keeper waits for that flag to move
+before it lets a writer in, and so does a notice before it invalidates the node.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import os
+import threading
+import time
+
+from cachefs.core.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
+from cachefs.core.notices import Notices, unsent
+from cachefs.engines.direct import abi
+from cachefs.state.board import FEEDER_LANE, Count, Flag
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
+from cachefs.store.record import Buffer
+
+_BATCH_FILES = 32
+_FEEDING = int(Flag.FEEDING)
+
+
+class Feeder:
+    def __init__(self, state: MountState, fd: int) -> None:
+        self._tables, self._board, self._fd = state.tables, state.board, fd
+        self._counters = state.board.counters[FEEDER_LANE]
+        self._hits, self._notices = Hits(state, FEEDER_LANE), Notices(state)
+        self._prefix = os.fsencode(state.config.mountpoint) + b"/"
+
+    def run(self) -> None:
+        threading.Thread(target=self._send_notices, name="notices", daemon=True).start()
+        tables = self._tables
+        while True:
+            entries = array.array("I", os.read(self._board.feed_out, 4 * _BATCH_FILES))
+            for entry in entries:
+                node = tables.entry_node[entry]
+                if tables.fed[node] == QUEUED:
+                    row = tables.node_data[node]
+                    self._hits.reader.expect(
+                        tables.block_segment[row],
+                        tables.block_offset[row],
+                        tables.block_length[row],
+                    )
+            for entry in entries:
+                with contextlib.suppress(OSError):  # then the reader asks for it
+                    self._feed(entry, tables.entry_node[entry])
+
+    def _feed(self, entry: int, node: int) -> None:
+        tables, flags = self._tables, self._board.flags
+        if tables.fed[node] != QUEUED or tables.fresh_until[entry] < time.monotonic():
+            return  # the reader got there first, or a stat would wait for the origin
+        # A store needs the kernel to know the inode, and this spares the reader its lookup.
+        size = os.lstat(self._prefix + tables.path(entry)).st_size
+        flags[_FEEDING] = node
+        try:
+            for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
+                parts = self._hits.content(node, offset, MOST_READ_BYTES)
+                written = tables.writers[node] or tables.node_flags[node] & (DIRTY | RETIRED)
+                if not parts or written or tables.fed[node] != QUEUED:
+                    return
+                length = sum(map(len, parts))
+                self._notify(abi.NOTIFY_STORE, abi.STORE_OUT.pack(node, offset, length), *parts)
+                self._counters[Count.FED_BYTES] += length
+            if tables.fed[node] == QUEUED:
+                tables.fed[node] = FED
+        finally:
+            flags[_FEEDING] = 0
+
+    def _send_notices(self) -> None:
+        tables = self._tables
+        kinds = (
+            (tables.entry_notices, ENTRIES, self._forget_entry),
+            (tables.node_notices, NODES, self._forget_node),
+        )
+        while True:
+            for (asked, sent), kind, forget in kinds:
+                for row in unsent(tables, (asked, sent), kind):
+                    count = asked[row]
+                    with contextlib.suppress(OSError):  # the kernel does not know it
+                        forget(row)
+                    sent[row] = count
+            self._board.notice_bell.wait()
+
+    def _forget_entry(self, entry: int) -> None:
+        tables = self._tables
+        if entry == ROOT:  # it has no name, so its children stand in for it
+            for child in tables.children(ROOT).tolist():
+                with contextlib.suppress(OSError):
+                    self._forget_entry(child)
+            return
+        name, parent = tables.name(entry), tables.entry_node[tables.entry_parent[entry]]
+        self._notify(
+            abi.NOTIFY_INVAL_ENTRY, abi.INVAL_ENTRY_OUT.pack(parent, len(name)), name, b"\0"
+        )
+
+    def _forget_node(self, node: int) -> None:
+        self._notices.wait_for_feeder(node)
+        # A retired node's pages are the old bytes that its open files are entitled to.
+        first_byte = -1 if self._tables.node_flags[node] & RETIRED else 0
+        self._notify(abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0))
+
+    def _notify(self, code: int, *parts: Buffer) -> None:
+        length = abi.OUT_HEADER.size + sum(map(len, parts))
+        os.writev(self._fd, (abi.OUT_HEADER.pack(length, code, 0), *parts))

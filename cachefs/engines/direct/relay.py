@@ -1,0 +1,135 @@
+"""The keeper's threads for the requests that servers pass on. Each answers the kernel itself.
+
+One thread is always left waiting, so however many are stuck on the origin, the next request, a
+command or an interrupt is still taken up at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import threading
+import time
+
+from cachefs.core.assembly import Core
+from cachefs.engines.direct import abi
+from cachefs.engines.direct.requests import MUTATIONS, Handlers, Request
+from cachefs.engines.direct.slots import FREE, MOST_ATTEMPTS, NUMBER, QUEUED, STARTED, Slots
+from cachefs.store.record import Buffer
+
+_MOST_IDLE_THREADS = 32
+# A disk never interrupts a call, and few programs expect it. So only a long wait may end in EINTR.
+_INTERRUPT_AFTER_S = 1.0
+
+
+class Relay:
+    def __init__(self, core: Core, slots: Slots) -> None:
+        self._core, self._slots, self._handlers = core, slots, Handlers(core)
+        self._lock = threading.Lock()
+        self._idle = 0
+        self._running: dict[int, tuple[int, Request]] = {}  # by unique
+
+    def start(self) -> None:
+        slots = self._slots
+        left = [(slot, state) for slot, state in enumerate(slots.states[:]) if state >= QUEUED]
+        for slot, state in left:
+            if state == STARTED:
+                self._recover(slot)
+        self._hire()
+        for slot, _ in left:
+            slots.ring(slot)
+
+    def _recover(self, slot: int) -> None:
+        """The last keeper died during this request, and may or may not have carried it out."""
+        slots = self._slots
+        request = Request.parse(slots.request(slot))
+        slots.attempts[slot] += 1
+        if request.opcode == abi.RELEASE:
+            self._reply(slot, request, 0)
+        elif request.is_repeatable() and slots.attempts[slot] < MOST_ATTEMPTS:
+            slots.states[slot] = QUEUED
+            return
+        elif request.opcode == abi.IOCTL:
+            self._reply(slot, request, errno.ECONNRESET)
+        else:
+            self._core.filesystem.recover(request.node, request.names())
+            self._reply(slot, request, errno.EIO)
+        slots.states[slot] = FREE
+
+    def _hire(self) -> None:
+        with contextlib.suppress(RuntimeError):  # at the limit on threads, requests just queue
+            threading.Thread(target=self._work, name="request", daemon=True).start()
+
+    def _work(self) -> None:
+        slots = self._slots
+        while True:
+            with self._lock:
+                if self._idle >= _MOST_IDLE_THREADS:
+                    return
+                self._idle += 1
+            (slot,) = NUMBER.unpack(os.read(slots.bell_out, NUMBER.size))
+            with self._lock:
+                self._idle -= 1
+                last = not self._idle
+                mine = slots.states[slot] == QUEUED  # a slot may be rung twice after a death
+                if mine:
+                    slots.states[slot] = STARTED
+            if last:
+                self._hire()
+            if mine:
+                self._serve(slot, Request.parse(slots.request(slot)))
+
+    def _serve(self, slot: int, request: Request) -> None:
+        if request.opcode == abi.INTERRUPT:
+            unique = request.handle
+            self._slots.states[slot] = FREE
+            self._interrupt(unique)
+            return
+        self._running[request.unique] = slot, request
+        try:
+            answer = self._handlers.answer(request)
+            if not self._reply(slot, request, 0, answer):
+                self._handlers.undo(request, answer)
+        except OSError as error:
+            # ENOSYS from the origin would make the kernel stop asking for good.
+            unsupported = error.errno == errno.ENOSYS and self._handlers.knows(request)
+            self._reply(
+                slot, request, errno.EOPNOTSUPP if unsupported else error.errno or errno.EIO
+            )
+        except Exception:
+            self._core.health.unforeseen()
+            self._reply(slot, request, errno.EIO)
+        finally:
+            del self._running[request.unique]
+            self._slots.states[slot] = FREE
+
+    def _interrupt(self, unique: int) -> None:
+        """Let a caller go whose request is stuck. The work goes on, and its answer is dropped."""
+        while True:
+            time.sleep(_INTERRUPT_AFTER_S)
+            if (running := self._running.get(unique)) is None:
+                return
+            slot, request = running
+            # A change may yet be applied, so its caller must not be invited to repeat it.
+            if (request.opcode not in MUTATIONS and request.opcode != abi.IOCTL) or _is_dying(
+                request
+            ):
+                self._reply(slot, request, errno.EINTR)
+                return
+
+    def _reply(self, slot: int, request: Request, code: int, body: Buffer = b"") -> bool:
+        header = abi.OUT_HEADER.pack(abi.OUT_HEADER.size + len(body), -code, request.unique)
+        try:
+            os.writev(self._slots.reply_fd(slot), (header, body))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):
+                raise
+            return False
+        return True
+
+
+def _is_dying(request: Request) -> bool:
+    pending = request.caller.status_field(b"SigPnd")
+    return bool(pending) and bool(int(pending[0], 16) >> signal.SIGKILL - 1 & 1)

@@ -1,0 +1,167 @@
+"""A server process: answers what `Hits` can, and passes the rest to the keeper without waiting.
+
+It holds no state of its own, so any number can run and any can be killed. This is the hot path:
+a cached file costs an OPEN, Python's IOCTL, a RELEASE, and a LOOKUP and a READ unless it was fed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import mmap
+import os
+import time
+
+from cachefs.core.hits import Hits
+from cachefs.engines.direct import abi
+from cachefs.engines.direct.abi import GETATTR, IOCTL, LOOKUP, OPEN, READ, RELEASE
+from cachefs.engines.direct.slots import (
+    FILLING,
+    FREE,
+    MOST_ATTEMPTS,
+    QUEUED,
+    SLOTS_PER_SERVER,
+    Slots,
+)
+from cachefs.state.board import FIRST_SERVER_LANE, Count
+from cachefs.state.mount import MountState
+from cachefs.state.tables import NO_XATTRS
+
+log = logging.getLogger(__name__)
+
+_BODY = abi.IN_HEADER.size
+_OPENED = abi.OPEN_OUT.pack(0, abi.FOPEN_KEEP_CACHE | abi.FOPEN_NOFLUSH)
+_FREE = bytes([FREE])
+_UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
+
+
+class Server:
+    def __init__(self, state: MountState, slots: Slots, number: int) -> None:
+        lane = FIRST_SERVER_LANE + number
+        self._tables, self._slots, self._number = state.tables, slots, number
+        self._counters = state.board.counters[lane]
+        self._fd = slots.server_fds[number]
+        self._hits = Hits(state, lane)
+        self._intake = slots.request(slots.intake(number))
+        self._own_slots = range(number * SLOTS_PER_SERVER, (number + 1) * SLOTS_PER_SERVER)
+
+    def serve(self) -> None:
+        """Returns when the filesystem has been unmounted."""
+        # A process that is killed during a page fault inside the kernel's copy fails the request.
+        self._intake[:: mmap.PAGESIZE] = self._intake[:: mmap.PAGESIZE].tobytes()
+        length = self._intake[:4].cast("I")
+        if length[0]:
+            self._resume()
+        self._slots.attempts[self._slots.intake(self._number)] = 0
+        fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self._handle
+        while True:
+            length[0] = 0
+            try:
+                readv(fd, buffers)
+            except OSError as error:
+                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                    return
+                if error.errno not in (errno.ENOENT, errno.EAGAIN):
+                    raise
+                continue
+            try:
+                handle()
+            except FileNotFoundError:
+                pass  # the reply was for a request that has been given up
+            except Exception:
+                self._counters[Count.INTERNAL_ERRORS] += 1
+                log.exception("internal error")
+                self._fail(errno.EIO)
+
+    def _handle(self) -> None:
+        request, hits = self._intake, self._hits
+        length, opcode, unique, node, uid, _, pid = abi.IN_HEADER.unpack_from(request)
+        body: bytes | None = None
+        code = 0
+        if opcode == IOCTL:
+            if not request[_BODY + 8] & abi.IOCTL_DIR:
+                body, code = b"", -errno.ENOTTY
+        elif opcode == OPEN:
+            access = request[_BODY] & os.O_ACCMODE
+            if access != os.O_WRONLY:
+                hits.note(node, 0, pid, uid)
+            if access == os.O_RDONLY and hits.open(node):
+                body = _OPENED
+        elif opcode == RELEASE:
+            if not abi.U64.unpack_from(request, _BODY)[0] and hits.release(node):
+                body = b""
+        elif opcode == READ:
+            _, offset, size = abi.READ_IN.unpack_from(request, _BODY)
+            parts = hits.read(node, offset, size, pid)
+            if parts is not None:
+                header = abi.OUT_HEADER.pack(16 + sum(map(len, parts)), 0, unique)
+                os.writev(self._fd, [header, *parts])
+                return
+        elif opcode == LOOKUP:
+            if found := hits.lookup(node, request[_BODY : length - 1].tobytes()):
+                body = abi.entry_out(found)
+        elif opcode == GETATTR:
+            if found := hits.getattr(node):
+                body = abi.attr_out(found)
+        elif opcode in _UNANSWERED:
+            return
+        else:
+            body, code = self._answer_rare(opcode, node, request[_BODY:length])
+        if body is None:
+            self._pass_on(length)
+        else:
+            os.write(self._fd, abi.OUT_HEADER.pack(16 + len(body), code, unique) + body)
+
+    def _answer_rare(self, opcode: int, node: int, body: memoryview) -> tuple[bytes | None, int]:
+        tables = self._tables
+        if opcode == abi.READLINK:
+            return tables.text_at(tables.node_data[node]), 0
+        if opcode == abi.DESTROY or (opcode == abi.FLUSH and not abi.U64.unpack_from(body)[0]):
+            return b"", 0
+        # The kernel asks for capabilities before every write, to clear them. The origin does that.
+        if opcode == abi.GETXATTR and (
+            tables.node_flags[node] & NO_XATTRS
+            or (tables.writers[node] and body[8:] == b"security.capability\0")
+        ):
+            return b"", -errno.ENODATA
+        return None, 0
+
+    def _pass_on(self, length: int) -> None:
+        slots, own = self._slots, self._own_slots
+        while (slot := slots.states.find(_FREE, own.start, own.stop)) < 0:
+            time.sleep(0.001)
+        slots.states[slot] = FILLING
+        slots.last_filled[self._number] = slot
+        slots.request(slot)[:length] = self._intake[:length]
+        slots.attempts[slot] = 0
+        slots.states[slot] = QUEUED
+        slots.ring(slot)
+
+    def _resume(self) -> None:
+        """Finish the request at which the last server died. A second answer is harmless."""
+        slots, intake = self._slots, self._slots.intake(self._number)
+        _, opcode, unique, *_ = abi.IN_HEADER.unpack_from(self._intake)
+        slots.attempts[intake] += 1
+        last = slots.last_filled[self._number]
+        if (
+            filling := slots.states.find(bytes([FILLING]), self._own_slots[0], self._own_slots.stop)
+        ) >= 0:
+            slots.request(filling)[:_BODY] = bytes(_BODY)
+            slots.states[filling] = FREE
+        if abi.IN_HEADER.unpack_from(slots.request(last))[1:3] == (opcode, unique):
+            slots.ring(last)  # it was passed on; twice would apply a change twice
+        elif slots.attempts[intake] >= MOST_ATTEMPTS:
+            self._fail(errno.EIO)
+        elif opcode == RELEASE and not abi.U64.unpack_from(self._intake, _BODY)[0]:
+            self._pass_on(
+                abi.U32.unpack_from(self._intake)[0]
+            )  # better counted open than twice closed
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                self._handle()
+
+    def _fail(self, code: int) -> None:
+        unique = abi.IN_HEADER.unpack_from(self._intake)[2]
+        with contextlib.suppress(OSError):
+            os.write(self._fd, abi.OUT_HEADER.pack(16, -code, unique))

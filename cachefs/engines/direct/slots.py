@@ -1,0 +1,48 @@
+"""Where requests wait, in shared memory, so that no child's death loses one.
+
+A server reads each request from the kernel straight into its *intake*, and clears that once it has
+answered or passed it on. To pass one on it copies it to a *slot*, and sends the slot's number to
+the keeper, which answers the kernel itself. A successor of either finds the work where it was left.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from cachefs.engines.direct.abi import REQUEST_BYTES
+from cachefs.state.memory import shared_bytes
+
+SLOTS_PER_SERVER = 1024
+MOST_ATTEMPTS = 8  # a request that was there at this many deaths is taken to be their cause
+
+# A server moves a slot from FREE to QUEUED, and the keeper from there back to FREE.
+FREE, FILLING, QUEUED, STARTED = range(4)
+
+NUMBER = struct.Struct("<H")
+
+
+class Slots:
+    def __init__(self, server_fds: list[int]) -> None:
+        servers, count = len(server_fds), len(server_fds) * SLOTS_PER_SERVER
+        self.server_fds = server_fds
+        self._memory = memoryview(shared_bytes((count + servers) * REQUEST_BYTES))
+        self.states = shared_bytes(count)
+        self.attempts = shared_bytes(count + servers)
+        self.last_filled = memoryview(shared_bytes(2 * servers)).cast("H")
+        self.bell_out, self.bell_in = os.pipe()
+        self.count = count
+
+    def request(self, slot: int) -> memoryview:
+        return self._memory[slot * REQUEST_BYTES : (slot + 1) * REQUEST_BYTES]
+
+    def intake(self, server: int) -> int:
+        """The number under which a server's intake has its request and its attempts."""
+        return self.count + server
+
+    def reply_fd(self, slot: int) -> int:
+        """The kernel takes a reply only on the descriptor that read the request."""
+        return self.server_fds[slot // SLOTS_PER_SERVER]
+
+    def ring(self, slot: int) -> None:
+        os.write(self.bell_in, NUMBER.pack(slot))

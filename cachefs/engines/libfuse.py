@@ -1,0 +1,290 @@
+"""The fusepy engine: libfuse 2's threads inside the keeper, calling the core by path.
+
+libfuse keeps one kernel inode for each path and has no notifications, so this engine lets the
+kernel keep very little: names for a second, attributes not at all, pages until the next open.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import stat
+from collections import Counter
+from typing import Any
+
+from cachefs import channel
+from cachefs.attrs import Attrs
+from cachefs.config import MountConfig
+from cachefs.core.assembly import Core
+from cachefs.core.handles import READER, new_handle
+from cachefs.core.hits import Found, Hits
+from cachefs.core.notices import SHORT_TIMEOUT_S
+from cachefs.core.tree import stale
+from cachefs.core.writing import Edit
+from cachefs.engines.mounting import mount_options
+from cachefs.errors import CachefsError
+from cachefs.origin.caller import Caller
+from cachefs.state.board import KEEPER_LANE
+from cachefs.state.mount import MountState
+from cachefs.state.tables import RETIRED, ROOT
+
+try:
+    import fuse
+except OSError:
+    raise CachefsError(
+        "the fusepy engine needs libfuse 2; install libfuse2 (or libfuse2t64), or drop --engine"
+    ) from None
+
+_ENCODING = "latin-1"  # one character a byte, so that every name passes unchanged
+_CAP_IOCTL_DIR = 1 << 11
+_UMASK_APPLIED = 0  # by the kernel, to the modes that libfuse passes on
+
+
+class FusepyEngine:
+    survives_deaths = False
+
+    def __init__(self, config: MountConfig) -> None:
+        self._config = config
+        self.roles = {KEEPER_LANE: "keeper"}
+
+    def mount(self) -> None:
+        """libfuse mounts for itself, in the keeper."""
+
+    def keep(self, core: Core) -> None:
+        config = self._config
+        source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
+        options = dict.fromkeys(mount_options(config), True)
+        _Binding(
+            _Operations(core),
+            os.fsencode(config.mountpoint).decode(_ENCODING),
+            raw_fi=True,
+            encoding=_ENCODING,
+            foreground=True,
+            fsname=os.fsencode(source).decode(_ENCODING),
+            subtype="cachefs",
+            use_ino=True,
+            hard_remove=True,
+            big_writes=True,
+            nonempty=config.origin == config.mountpoint,
+            entry_timeout=min(SHORT_TIMEOUT_S, config.ttl_s),
+            attr_timeout=0,
+            **options,
+        )
+
+    def assist(self, state: MountState, lane: int) -> None:
+        raise AssertionError("this engine has only a keeper")
+
+
+class _Binding(fuse.FUSE):
+    """Passes on what fusepy drops: the handshake, create's flags, and times as they were given."""
+
+    def init(self, conn: int) -> None:
+        ctypes.cast(conn, ctypes.POINTER(ctypes.c_uint))[6] |= _CAP_IOCTL_DIR  # `want`
+
+    def utimens(self, path: bytes, times: Any) -> None:
+        pairs = [(t.tv_sec, t.tv_nsec) for t in (times.contents.actime, times.contents.modtime)]
+        self.operations("utimens", path.decode(_ENCODING), *pairs)
+
+    def ioctl(self, path: bytes, number: int, _: int, info: Any, flags: int, data: int) -> None:
+        if number != channel.IOCTL_NUMBER:
+            raise OSError(errno.ENOTTY, "not a command")
+        answer = self.operations(
+            "ioctl", info.contents.fh, ctypes.string_at(data, channel.FRAME_BYTES)
+        )
+        ctypes.memmove(data, answer, len(answer))
+
+
+class _Operations:
+    use_ns = True
+    flag_nullpath_ok = flag_utime_omit_ok = 1
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._tables, self._files = core, core.state.tables, core.filesystem
+        self._naming, self._writing = core.naming, core.writing
+        self._hits = Hits(core.state, KEEPER_LANE)
+        # By libfuse's handle: the node, the core's handle, and the flags of the open.
+        self._open: dict[int, tuple[int, int, int]] = {}
+        self._open_nodes: Counter[int] = Counter()
+
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, name)(*arguments)
+        except OSError as error:
+            raise OSError(error.errno or errno.EIO, error.strerror) from None
+        except Exception:
+            self._core.health.unforeseen()
+            raise OSError(errno.EIO, "internal error") from None
+
+    def init(self) -> None:
+        """Its presence makes fusepy call `_Binding.init`."""
+
+    def getattr(self, path: str | None, info: Any = None) -> dict[str, int]:
+        if info and info.fh in self._open:
+            node = self._open[info.fh][0]
+            attrs = Attrs._make(self._files.getattr(node)[1])
+            if self._is_superseded(node):
+                raise stale()  # its size would become the path's, for every open file
+        else:
+            attrs = Attrs._make(self._found(path)[1])
+        fields = {
+            f"st_{name.removesuffix('_ns')}": value for name, value in attrs._asdict().items()
+        }
+        return {**fields, "st_blksize": 128 << 10}
+
+    def readlink(self, path: str) -> str:
+        return self._files.readlink(self._node(path)).decode(_ENCODING)
+
+    def open(self, path: str, info: Any) -> None:
+        node, caller = self._node(path), _caller()
+        with self._tables.lock:
+            if info.flags & os.O_ACCMODE != os.O_WRONLY:
+                self._hits.note(node, 0, caller.pid, caller.uid)
+            hit = info.flags & os.O_ACCMODE == os.O_RDONLY and self._hits.open(node)
+        self._opened(info, node, READER if hit else self._files.open(node, info.flags, caller))
+
+    def create(self, path: str, mode: int, info: Any) -> None:
+        found, handle = self._naming.create(
+            *self._split(path), info.flags, mode, _UMASK_APPLIED, _caller()
+        )
+        self._opened(info, found[0], handle)
+
+    def read(self, path: str | None, size: int, offset: int, info: Any) -> bytes:
+        node = self._open[info.fh][0]
+        if self._is_superseded(node):
+            raise stale()  # its pages would be taken for the new version's
+        tables = self._tables
+        with tables.lock:
+            if offset < tables.sizes[node] > tables.block_bytes and tables.node_stamp[node]:
+                self._hits.note(node, tables.node_data[node] + offset // tables.block_bytes, 0, 0)
+        return self._core.reading.read(node, offset, size)
+
+    def write(self, path: str | None, data: bytes, offset: int, info: Any) -> int:
+        node, handle, flags = self._open[info.fh]
+        append = bool(flags & os.O_APPEND and not info.writepage)
+        return self._writing.write(node, handle, offset, data, append, _caller())
+
+    def truncate(self, path: str | None, size: int, info: Any = None) -> None:
+        node, handle = self._open[info.fh][:2] if info else (self._node(path), READER)
+        self._writing.setattr(node, handle, Edit(size=size), _caller())
+
+    def flush(self, path: str | None, info: Any) -> None:
+        self._writing.flush(*self._open[info.fh][:2])
+
+    def fsync(self, path: str | None, data_only: int, info: Any) -> None:
+        self._writing.fsync(*self._open[info.fh][:2], bool(data_only))
+
+    def release(self, path: str | None, info: Any) -> None:
+        node, handle, _ = self._open.pop(info.fh)
+        with self._tables.lock:
+            self._open_nodes -= Counter([node])
+        self._files.release(node, handle)
+
+    def opendir(self, path: str) -> int:
+        return self._files.opendir()
+
+    def readdir(self, path: str | None, handle: int) -> list[tuple[str, dict[str, int], int]]:
+        return [
+            (name.decode(_ENCODING), {"st_ino": ino, "st_mode": kind << 12}, 0)
+            for name, ino, kind in self._core.listings.get(self._node(path))
+        ]
+
+    def fsyncdir(self, path: str | None, data_only: int, handle: int) -> None:
+        self._writing.fsync(self._node(path), READER, bool(data_only))
+
+    def releasedir(self, path: str | None, handle: int) -> None:
+        self._files.releasedir(handle)
+
+    def ioctl(self, handle: int, frame: bytes) -> bytes:
+        return self._core.commands.frame(handle, _caller(), frame)
+
+    def mkdir(self, path: str, mode: int) -> None:
+        self._naming.mkdir(*self._split(path), mode, _UMASK_APPLIED, _caller())
+
+    def mknod(self, path: str, mode: int, device: int) -> None:
+        self._naming.mknod(*self._split(path), mode, device, _UMASK_APPLIED, _caller())
+
+    def symlink(self, path: str, target: str) -> None:
+        self._naming.symlink(*self._split(path), target.encode(_ENCODING), _caller())
+
+    def link(self, path: str, existing: str) -> None:
+        self._naming.link(self._node(existing), *self._split(path), _caller())
+
+    def unlink(self, path: str) -> None:
+        self._naming.remove(*self._split(path), False, _caller())
+
+    def rmdir(self, path: str) -> None:
+        self._naming.remove(*self._split(path), True, _caller())
+
+    def rename(self, old: str, new: str) -> None:
+        self._naming.rename(*self._split(old), *self._split(new), 0, _caller())
+
+    def chmod(self, path: str, mode: int) -> None:
+        self._edit(path, Edit(mode=mode))
+
+    def chown(self, path: str, uid: int, gid: int) -> None:
+        self._edit(path, Edit(uid=uid, gid=gid))
+
+    def utimens(self, path: str, atime: tuple[int, int], mtime: tuple[int, int]) -> None:
+        self._edit(path, Edit(atime=atime, mtime=mtime))
+
+    def access(self, path: str, mask: int) -> None:
+        self._files.access(self._node(path), mask, _caller())
+
+    def statfs(self, path: str) -> dict[str, int]:
+        figures = self._core.origin.statfs()
+        return {name: getattr(figures, name) for name in dir(figures) if name.startswith("f_")}
+
+    def getxattr(self, path: str, name: str) -> bytes:
+        return self._files.getxattr(self._node(path), name.encode(_ENCODING), _caller())
+
+    def listxattr(self, path: str) -> list[str]:
+        return self._files.listxattr(self._node(path), _caller()).decode(_ENCODING).split("\0")[:-1]
+
+    def setxattr(self, path: str, name: str, value: bytes, flags: int) -> None:
+        self._writing.setxattr(self._node(path), name.encode(_ENCODING), value, flags, _caller())
+
+    def removexattr(self, path: str, name: str) -> None:
+        self._writing.removexattr(self._node(path), name.encode(_ENCODING), _caller())
+
+    def _edit(self, path: str, edit: Edit) -> None:
+        self._writing.setattr(self._node(path), READER, edit, _caller())
+
+    def _opened(self, info: Any, node: int, handle: int) -> None:
+        info.fh = new_handle()
+        self._open[info.fh] = node, handle, info.flags
+        entries = self._tables.node_entry
+        with self._tables.lock:
+            self._open_nodes[node] += 1
+            others = [n for n in self._open_nodes if n != node and entries[n] == entries[node]]
+        # An older version is still open under this path, and must not find the new one's pages.
+        info.direct_io = any(map(self._is_superseded, others))
+
+    def _is_superseded(self, node: int) -> bool:
+        """Replaced outside the mount, so that libfuse has given its kernel inode to another."""
+        tables = self._tables
+        return bool(tables.node_flags[node] & RETIRED and tables.attrs(node).nlink)
+
+    def _found(self, path: str | None) -> Found:
+        if path is None:
+            raise OSError(errno.ENOENT, "unlinked")
+        if path == "/":
+            return self._files.getattr(ROOT)
+        found = self._files.lookup(*self._split(path))
+        if found is None:
+            raise OSError(errno.ENOENT, "no such file")
+        return found
+
+    def _node(self, path: str | None) -> int:
+        return ROOT if path == "/" else self._found(path)[0]
+
+    def _split(self, path: str) -> tuple[int, bytes]:
+        folder, _, name = path.rpartition("/")
+        parent = self._node(folder or "/")
+        if not stat.S_ISDIR(self._tables.modes[parent]):
+            raise OSError(errno.ENOTDIR, "not a folder")
+        return parent, name.encode(_ENCODING)
+
+
+def _caller() -> Caller:
+    return Caller(*fuse.fuse_get_context())

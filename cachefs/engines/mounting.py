@@ -1,0 +1,71 @@
+"""What both engines need in order to mount and unmount, as root or through fusermount3."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import subprocess
+
+from cachefs import linux
+from cachefs.config import MountConfig
+from cachefs.errors import CachefsError
+
+DEVICE = "/dev/fuse"
+
+
+def require_fuse(config: MountConfig) -> None:
+    try:
+        os.close(os.open(DEVICE, os.O_RDWR))
+    except PermissionError:
+        raise CachefsError(
+            f"no permission to open {DEVICE}; have it set to mode 666, or in a container "
+            f"add --device {DEVICE}"
+        ) from None
+    except OSError as error:
+        raise CachefsError(
+            f"cannot open {DEVICE} ({error.strerror}); run `modprobe fuse`, or in a container "
+            f"add --device {DEVICE}"
+        ) from None
+    if os.geteuid() != 0:
+        fusermount()
+
+
+def fusermount() -> str:
+    path = shutil.which("fusermount3") or shutil.which("fusermount")
+    if path is None:
+        raise CachefsError("fusermount3 is missing, and only root can do without; install fuse3")
+    return path
+
+
+def mount_options(config: MountConfig) -> list[str]:
+    """With one user, the origin itself judges each access. With more, the kernel must as well."""
+    shared = ["allow_other", "default_permissions"] if config.allow_other else []
+    return shared + (["ro"] if config.read_only else [])
+
+
+def mount_refused(config: MountConfig, cause: str) -> CachefsError:
+    cause = " ".join(cause.split())
+    if "user_allow_other" in cause:
+        return CachefsError(
+            "--allow-other needs the line user_allow_other in /etc/fuse.conf; add it"
+        )
+    remedy = (
+        "a container needs --cap-add SYS_ADMIN" if os.geteuid() == 0 else "check that you own it"
+    )
+    return CachefsError(f"cannot mount at {config.mountpoint} ({cause}); {remedy}")
+
+
+def detach(mountpoint: str, lazy: bool, abort: bool = False) -> None:
+    """Raises OSError, with EBUSY if the mount is in use. `abort` also fails what waits on it."""
+    if os.geteuid() == 0:
+        flags = (linux.MNT_DETACH if lazy else 0) | (linux.MNT_FORCE if abort else 0)
+        linux.unmount(os.fsencode(mountpoint), flags)
+        return
+    command = [fusermount(), "-uz" if lazy else "-u", "--", mountpoint]
+    result = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", env={**os.environ, "LC_ALL": "C"}
+    )
+    if result.returncode:
+        busy = "busy" in result.stderr
+        raise OSError(errno.EBUSY if busy else errno.EPERM, " ".join(result.stderr.split()))
