@@ -92,6 +92,10 @@ class Pick:
         return frozenset() if "" in found else found
 
     @property
+    def is_numeric(self) -> bool:
+        return all(entry.strip().isdecimal() for entry in self.fit.hits)
+
+    @property
     def identifies_rows(self) -> bool:
         return len(self.fit.hits) >= self.found_rows * _DISTINCT_SHARE
 
@@ -161,13 +165,23 @@ class Detector:
         return alone
 
     def _files(self, files: list[Pick], picks: list[Pick]) -> list[Pick]:
-        def rank(pick: Pick) -> tuple[bool, bool, float, bool]:
+        def rank(pick: Pick) -> tuple[bool, bool, bool, float, bool]:
             sure = pick.share >= GOOD_SHARE
-            return pick.has_files, sure, pick.expected_rows, not pick.fit.rivals
+            return (
+                pick.has_files,
+                sure,
+                not pick.is_numeric,
+                pick.expected_rows,
+                not pick.fit.rivals,
+            )
 
         kept: list[Pick] = []
         for pick in sorted(picks, key=rank, reverse=True):
-            plausible = pick in files or (pick.sample.has_slashes and pick.identifies_rows)
+            if pick in files:  # a label is no file, even if some file is called `1`
+                plausible = not pick.is_numeric or all(other.is_numeric for other in kept)
+            else:  # nor is a lone folder, such as the one the files are in, to be fetched whole
+                plausible = pick.sample.has_slashes and pick.identifies_rows
+                plausible &= len(pick.fit.hits) > 1
             if not kept or (plausible and _is_sure(pick) and not self._repeats(pick, kept)):
                 kept.append(pick)
         return kept

@@ -7,12 +7,13 @@ working folder. Only if these fail is a foreign prefix dropped or are subfolders
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from cachefs.index.placement import Mapper, Place
-from cachefs.index.spelling import is_absolute, is_url, plainest, spellings
+from cachefs.index.spelling import fragments, is_absolute, is_url, plainest, spellings
 from cachefs.index.subfolders import Subfolders
 from cachefs.index.view import PRESENT, View
 
@@ -121,7 +122,9 @@ class Survey:
                 folders = folders[:-1]  # `val/a.jpg` is not evidence enough for another `a.jpg`
             ends = range(1, len(folders) + 1)[-_MAX_PREFIX_FOLDERS:]
             prefixes += ["/".join(folders[:end]) + "/" for end in ends]
-        return sorted(set(prefixes) - {"./"}, key=lambda prefix: (prefix.count("/"), prefix))
+        names = list(map(plainest, entries))
+        likely = [prefix for prefix in set(prefixes) - {"./"} if _is_prefix(prefix, names)]
+        return sorted(likely, key=lambda prefix: (prefix.count("/"), prefix))
 
     def _is_ours(self, name: str) -> bool:
         return name.startswith("/") and self.mapper.path(name, Place()) is not None
@@ -156,6 +159,14 @@ class Survey:
         hits = {entry: hit for place in reversed(places) for entry, hit in tried[place].items()}
         everywhere = sum(all(entry in tried[place] for place in places) for entry in hits)
         return Fit(places, hits, in_each=everywhere > len(hits) * GOOD_SHARE)
+
+
+def _is_prefix(prefix: str, names: Sequence[str]) -> bool:
+    """Whether `prefix` is folders, and not the other fields of a line that was split wrongly."""
+    if is_absolute(prefix):
+        return not fragments(prefix) and not re.search(r"[\t,;|]|\s/", prefix)
+    is_shared = sum(name.startswith(prefix) for name in names) >= len(names) * GOOD_SHARE
+    return is_shared and not re.search(r"[\s,;|:\"]", prefix)
 
 
 def _best(tried: dict[Place, Hits]) -> Fit:

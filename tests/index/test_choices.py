@@ -97,6 +97,11 @@ def test_a_missing_split_is_not_taken_for_another(tree):
     assert tree.read("val/1.jpg\nval/2.jpg\n").paths == []
 
 
+def test_a_field_that_is_constant_in_the_sample_is_not_taken_for_a_prefix(tree, small_head):
+    files = tree.add([f"img/{i}.jpg" for i in range(100)])
+    assert tree.read(lines(f"{i // 90} /old/img/{i}.jpg" for i in range(100))).paths == files
+
+
 def test_a_plain_list_is_read_to_its_end_though_its_start_is_missing(tree, small_head):
     tree.add(["last.jpg"])
     result = tree.read(lines(f"gone/{i}.jpg" for i in range(200)) + "last.jpg\n")

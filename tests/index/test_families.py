@@ -151,6 +151,9 @@ TEXT = {
     "several files in a field": Family(
         'id,frames\n1,"a.jpg;b.jpg"\n2,"c.jpg;d.jpg"\n', [f"{c}.jpg" for c in "abcd"]
     ),
+    "a label that is a file too": Family("f0 1\nf1 0\n", ["f0", "f1"], ("0", "1")),
+    "decimal commas": Family("sep=;\npath;y\na/1.jpg;1,5\na/2.jpg;2,5\n", ["a/1.jpg", "a/2.jpg"]),
+    "one pair from another machine": Family("/old/a.jpg /old/b.png\n", ["a.jpg", "b.png"]),
     "made on Windows": Family(
         "D:\\sets\\pets\\cat\\1.jpg,0\nD:\\sets\\pets\\dog\\2.jpg,1\n", ["cat/1.jpg", "dog/2.jpg"]
     ),
@@ -238,6 +241,11 @@ JSON = {
             {"id": "r3", "sources": [{"source": "c.wav"}]},
         ),
         ["a.wav", "b.wav", "c.wav"],
+    ),
+    "a root beside the names": Family(
+        '{"root": "set/a", "files": ["1.jpg", "2.jpg"]}',
+        ["set/a/1.jpg", "set/a/2.jpg"],
+        ("set/a/3.jpg",),
     ),
     "bare names": Family('["b", "a"]', ["b", "a"]),
 }
