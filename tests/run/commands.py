@@ -6,7 +6,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-CACHEFS = [sys.executable, "-m", "cachefs"]
+from tests.harness import COMMAND
+
 SCRIPTS = Path(__file__).parent / "scripts"
 TIMEOUT_S = 100
 
@@ -17,7 +18,7 @@ def call(*words, **options):
 
 
 def cachefs(*words, **options):
-    return call(*CACHEFS, *words, **options)
+    return call(*COMMAND, *words, **options)
 
 
 def spied(log, *words, **options):

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from tests.run.commands import CACHEFS, assert_refused, cachefs, call
+from tests.harness import COMMAND
+from tests.run.commands import assert_refused, cachefs, call
 
 ECHO_SIGNALS = """
 import os, signal
@@ -28,7 +29,7 @@ def run_python(code, **options):
 
 @contextlib.contextmanager
 def echoing():
-    command = [*CACHEFS, "run", "--", sys.executable, "-c", ECHO_SIGNALS]
+    command = [*COMMAND, "run", "--", sys.executable, "-c", ECHO_SIGNALS]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as run:
@@ -69,7 +70,7 @@ def test_descriptors_and_signal_settings_are_inherited(tmp_path):
     with open(tmp_path / "extra", "w") as extra:
         options = {"pass_fds": [extra.fileno()], "stdin": subprocess.DEVNULL}
         direct = call("nohup", *probe, **options)
-        assert call("nohup", *CACHEFS, "run", *probe, **options).stdout == direct.stdout != ""
+        assert call("nohup", *COMMAND, "run", *probe, **options).stdout == direct.stdout != ""
 
 
 def test_signals_sent_to_run_reach_the_command():

@@ -1,0 +1,44 @@
+"""What a training script gets from `cachefs run`: a verdict, and no harm when things go wrong."""
+
+import json
+import sys
+
+from tests.run.commands import SCRIPTS, cachefs
+from tests.run.dataset import write_dataset
+
+
+def report_of(mountpoint, decode_s):
+    run = cachefs("run", "--json", sys.executable, SCRIPTS / "bound.py", mountpoint, decode_s)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stderr.splitlines()[-1])
+
+
+def test_a_storage_bound_and_a_decode_bound_script_get_their_verdicts(data, slow, mount):
+    write_dataset(data)
+    origin, mountpoint = slow, mount(slow.path).path
+    origin.set_bandwidth(4_000)
+    starved = report_of(mountpoint, 0)
+    assert starved["verdict"] == "origin", starved
+    assert starved["origin_bytes"] == 100 * 100
+    assert "first epoch filled the cache" in starved["advice"][0]
+
+    decoding = report_of(mountpoint, 0.01)
+    assert decoding["verdict"] == "decoding", decoding
+    assert decoding["origin_bytes"] == 0
+    assert (decoding["epochs"], decoding["samples"], decoding["plans"]) == (2, 200, 2)
+    assert decoding["computing_s"] >= 200 * 0.01
+
+
+def test_trouble_is_said_once_and_never_breaks_training(tmp_path, mount):
+    origin = write_dataset(tmp_path / "data")
+    mountpoint = mount(origin).path
+    run = cachefs("run", "--quiet", sys.executable, SCRIPTS / "mishaps.py", mountpoint, origin)
+    assert run.stdout.splitlines() == [
+        "left behind: [] None",
+        "raised: True",
+        "time is up",
+        "from the origin: 30 31",
+        "hook broken: 20 9",
+    ], run.stderr
+    assert run.stderr.count(f"read them from {mountpoint} instead") == 1
+    assert run.stderr.count("stopped watching the script") == 1
