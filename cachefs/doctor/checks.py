@@ -145,7 +145,7 @@ def check_cache_disk(cache_dir: str, room_bytes: int) -> Finding:
         return Finding("cache", "fail", text, "point --cache-dir at a folder of yours on an SSD")
     storage = disks.storage_of(folder)
     text = f"{cache_dir} is on {storage}, with room for {format_size(room_bytes)}"
-    if storage.kind == "network":
+    if storage.kind in ("network", "fuse"):  # `mount` refuses these
         return Finding("cache", "fail", text, elsewhere)
     if storage.slow:
         return Finding("cache", "warn", text, elsewhere)

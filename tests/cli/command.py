@@ -1,22 +1,36 @@
 """Runs the installed `cachefs` program, and builds status objects for code that only shows them."""
 
+import json
 import os
-import subprocess
+import signal
 import sysconfig
+
+from tests import harness
 
 PROGRAM = os.path.join(sysconfig.get_path("scripts"), "cachefs")
 TIMEOUT_S = 60
+FILES, FILE_BYTES = 10, 5000  # in the origin of the `site` fixture
+
+
+def content(number):
+    return str(number).ljust(FILE_BYTES, ".")
 
 
 def cachefs(*arguments, env=None, **details):
-    return subprocess.run(
-        [PROGRAM, *map(str, arguments)],
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-        **details,
-    )
+    environment = os.environ | (env or {})
+    return harness.cachefs(*arguments, check=False, command=[PROGRAM], env=environment, **details)
+
+
+def kill_daemon(pids):
+    os.kill(pids[0], signal.SIGKILL)
+    harness.eventually(lambda: not any(map(harness.is_running, pids)))
+
+
+def report(*arguments, **details):
+    """What a command that must succeed prints with --json."""
+    result = cachefs(*arguments, "--json", **details)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def refusal(result, code):
