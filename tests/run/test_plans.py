@@ -11,6 +11,8 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.run.commands import SCRIPTS, call, read_plans, spied
 from tests.run.dataset import write_dataset
 
@@ -98,3 +100,34 @@ def test_ranks_share_what_they_learn_and_each_epoch_is_announced_before_it_start
         assert [second.paths, third.paths] == result["epochs"][1:]
         assert third.sealed_at < result["starts"][2]
     assert len({plan.group for plan in plans.values()}) == 2
+
+
+def test_files_are_learned_inside_a_container(tmp_path, mount):
+    mountpoint, log = mount(write_dataset(tmp_path / "data")).path, tmp_path / "log"
+    contained = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, SCRIPTS / "spy.py"]
+    script = [sys.executable, SCRIPTS / "setups.py", mountpoint, "computed_fork"]
+    run = call(*contained, log, "run", "--mount", mountpoint, *script)
+    assert run.returncode == 0, run.stderr
+    assert [plan.paths for plan in read_plans(log)] == json.loads(run.stdout)["epochs"][1:]
+
+
+@pytest.mark.heavy
+def test_files_opened_by_opencv_and_decord_are_learned(tmp_path, data, mount):
+    import cv2
+    import numpy as np
+
+    for number in range(40):
+        frame = np.full((32, 32, 3), number, np.uint8)
+        cv2.imwrite(f"{data}/{number}.png", frame)
+        video = cv2.VideoWriter(
+            f"{data}/{number}.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 5, (32, 32)
+        )
+        for _ in range(3):
+            video.write(frame)
+        video.release()
+    mountpoint, log = mount(data).path, tmp_path / "log"
+    run = spied(
+        log, "run", "--mount", mountpoint, sys.executable, SCRIPTS / "decoders.py", mountpoint
+    )
+    assert run.returncode == 0, run.stderr
+    assert [plan.paths for plan in read_plans(log)] == json.loads(run.stdout)[1:]

@@ -1,8 +1,12 @@
 """What a training script gets from `cachefs run`: a verdict, and no harm when things go wrong."""
 
 import json
+import os
+import signal
+import subprocess
 import sys
 
+from tests.harness import COMMAND, eventually
 from tests.run.commands import SCRIPTS, cachefs
 from tests.run.dataset import write_dataset
 
@@ -42,3 +46,25 @@ def test_trouble_is_said_once_and_never_breaks_training(tmp_path, mount):
     ], run.stderr
     assert run.stderr.count(f"read them from {mountpoint} instead") == 1
     assert run.stderr.count("stopped watching the script") == 1
+
+
+def test_status_follows_each_epoch_even_after_a_daemon_process_died(data, mount):
+    fast = mount(write_dataset(data))
+    fast.expect_faults = True
+
+    def followed(epoch):
+        plans = [p for p in fast.status()["plans"] if p["name"] == f"Folder[300] epoch {epoch}"]
+        return plans and plans[0]["position"] >= 290 and plans[0]["accuracy"] > 0.95
+
+    command = [*COMMAND, "run", sys.executable, SCRIPTS / "paused.py", fast.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as run:
+        for epoch in range(3):
+            assert int(run.stdout.readline()) == epoch
+            eventually(lambda epoch=epoch: followed(epoch))
+            if epoch == 0:
+                os.kill(fast.pids_of("keeper")[0], signal.SIGKILL)
+                assert fast.read("masks/0000.png")
+            run.stdin.write(b"\n")
+    assert run.returncode == 0
+    assert fast.status()["plans"] == []
+    fast.unmount()
