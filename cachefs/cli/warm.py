@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachefs.channel import Channel, ChannelError, list_mounts
+from cachefs.channel import Channel
 from cachefs.cli.locate import choose_mount
 from cachefs.cli.options import FOLDER, MOUNT, PATH, json_option
 from cachefs.errors import CachefsError, UsageError
@@ -138,18 +138,20 @@ def _plan_name(index_name: str) -> str:
 
 
 def _cancel(indexes: tuple[str, ...], explicit: str | None, as_json: bool) -> None:
-    """An index may be gone by now, so without other clues every mount is asked for its plan."""
-    names = [_plan_name(name) for name in indexes]
-    everywhere = {m.connection: m for m in list_mounts()} if names and explicit is None else {}
+    """Looks for the mount as `warm` did, so far as the index is still there to show it."""
+    from cachefs.index.reader import Index, Options
+
+    def clues(name: str) -> list[str]:
+        if explicit is None and os.path.isfile(name):
+            with contextlib.suppress(CachefsError), Index(name) as index:
+                return index.clues(Options())
+        return [] if name == "-" else [name]
+
     count = 0
-    for mount in everywhere.values() or [choose_mount(explicit)]:
-        try:
-            with Channel(mount.mountpoint) as channel:
-                arguments: dict[str, Any] = {"names": names} if names else {}
-                count += channel.call("plan.cancel", **arguments)["cancelled"]
-        except ChannelError:
-            if len(everywhere) <= 1:
-                raise
+    for name in indexes or [""]:
+        arguments: dict[str, Any] = {"names": [_plan_name(name)]} if name else {}
+        with Channel(choose_mount(explicit, clues(name) if name else []).mountpoint) as channel:
+            count += channel.call("plan.cancel", **arguments)["cancelled"]
     click.echo(json.dumps({"cancelled": count}) if as_json else f"{_n(count, 'plan')} cancelled")
 
 
@@ -188,8 +190,10 @@ def _warm_index(
             with _progress_bar() as show:
                 feed = Feed(channel, view, report["index"], index.tally, show)
                 for batch in batches:
-                    # Without waiting, the daemon's verdict would come too late for the exit code.
-                    feed.add(batch, check=not wait and (strict or not index.confirmed))
+                    # A list with nothing in the origin is to leave no plan, and without waiting
+                    # the daemon's count of missing files would come too late for --strict.
+                    doubtful = feed.plan is None and not index.confirmed
+                    feed.add(batch, check=doubtful or (strict and not wait))
                 progress = feed.finish() if wait else feed.detach()
             report["plan"] = feed.plan
 

@@ -14,7 +14,6 @@ from cachefs.index.view import FILE, FOLDER, View, blobs, from_os
 COUNTS = ("files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside")
 _FIRST_BATCH_PATHS = 64  # so that the daemon is fetching while it takes in the rest
 _SHOW_INTERVAL_S = 0.5
-_POLL_INTERVAL_S = 0.02
 
 Progress = dict[str, Any]
 
@@ -65,18 +64,24 @@ class Feed:
             self._send(batch)
 
     def finish(self) -> Progress:
-        """Seals the plan and waits until it is stored."""
-        while not self._progress()["idle"] or self._folders:
-            if not self._add_folders():
-                time.sleep(_POLL_INTERVAL_S)
+        """Seals the plan and waits until it is stored.
+
+        Rarely, an entry beyond the sample is a folder and does not look like one. Its files get a
+        plan of their own, since keeping this one open for them would lose it to a Ctrl-C.
+        """
         self._seal(detach=False)
         while not (progress := self._progress())["done"]:
             pass  # the call itself waits
+        if self._folders:
+            rest = Feed(self._channel, self._view, self._name, self._tally, self._show)
+            for batch in expand(self._view, map(Folder, self._folders), self._tally):
+                rest.add(batch)
+            more = rest.finish()
+            progress |= {key: progress[key] + more[key] for key in COUNTS}
         return progress
 
     def detach(self) -> Progress:
         """Seals the plan and leaves it to be stored in the background."""
-        self._add_folders()
         self._seal(detach=True)
         return self._progress()
 
@@ -86,19 +91,13 @@ class Feed:
             if self._show and time.monotonic() - self._shown_at > _SHOW_INTERVAL_S:
                 self._progress()
 
-    def _add_folders(self) -> bool:
-        folders, self._folders = self._folders, []
-        for batch in expand(self._view, map(Folder, folders), self._tally):
-            self._send(batch)
-        return bool(folders)
-
     def _seal(self, detach: bool) -> None:
         if self.plan is not None:
             self._channel.call("plan.seal", plan=self.plan, detach=detach)
 
     def _progress(self) -> Progress:
         if self.plan is None:
-            return dict.fromkeys(COUNTS, 0) | {"idle": True, "done": True}
+            return dict.fromkeys(COUNTS, 0) | {"done": True}
         progress = self._channel.call("plan.progress", plan=self.plan)
         self._folders += map(from_os, progress["folders"])
         if self._show:
