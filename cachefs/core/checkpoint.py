@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import zstandard
 
+from cachefs.core.space import no_room
 from cachefs.plan.plan import FOLLOWING, WAITING, Plan
 from cachefs.state.board import Count, Flag
 from cachefs.state.compact import compact
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, HELD, NODES, RETIRED, ROOT, UNSURE
-from cachefs.store import snapshot
+from cachefs.store import folder, snapshot
 from cachefs.store.label import FORMAT, read_label, write_label
 from cachefs.store.metadata import Metadata, seal
 from cachefs.store.record import DamagedError
@@ -62,12 +63,14 @@ class Checkpoints:
             if flags[Flag.METADATA_CRASHED]:
                 raise DamagedError
             if manifest := snapshot.read_manifest(self._metadata):
+                self._require_own(manifest)
                 self._hashes = manifest["pages"]
                 if first:
                     self._load_tables(manifest)
                 plans = [self._load_plan(fields) for fields in manifest["plans"]]
         except (DamagedError, OSError):
             self._note_damage()
+            manifest = None
             if first:
                 tables.reset()
         flags[Flag.METADATA_CRASHED] = 0
@@ -115,12 +118,11 @@ class Checkpoints:
                 if revisions != self._saved:
                     self._save(core, clean)
                     self._saved = revisions
-                    core.health.clear("metadata")
+                    core.health.store_worked("metadata")
             except DamagedError:
                 self._note_damage()
             except OSError as error:
-                if not core.health.has("cache disk"):
-                    core.health.store_failed("metadata", error)
+                core.health.store_failed("metadata", error)
 
     def _revisions(self, core: Core, clean: bool) -> object:
         plans = [(plan, plan.sealed, plan.state) for plan in core.outlook.follower.plans]
@@ -129,6 +131,7 @@ class Checkpoints:
 
     def _save(self, core: Core, clean: bool) -> None:
         state, tables, space = self._state, self._tables, core.space
+        folder.claim(state.config.cache_path)
         if self._damaged:
             self._metadata.discard()
             self._hashes, self._damaged = {}, False
@@ -160,7 +163,7 @@ class Checkpoints:
                     self._metadata.discard()  # an old copy could contradict our own writes
                     self._hashes = {}
                 if not fits or not space.make_room(size):
-                    raise OSError("it has no room for its metadata")
+                    raise no_room()
                 space.reserved_bytes = size
             self._metadata.commit(values)
         finally:
@@ -169,6 +172,14 @@ class Checkpoints:
         self._hashes = hashes
         if read_label(state.config.cache_path) != state.label:
             write_label(state.config.cache_path, state.label)
+
+    def _require_own(self, manifest: dict[str, Any]) -> None:
+        """A file that was copied in from another cache has good checksums, too."""
+        label, saved = self._state.label, manifest["label"]
+        if manifest["format"] > FORMAT or saved["origin"] != label.origin:
+            raise DamagedError
+        if saved["block_bytes"] != label.block_bytes:
+            raise DamagedError
 
     def _misleads(self, manifest: dict[str, Any]) -> bool:
         """Writes came after the checkpoint, or its mount saw symlinks the other way."""

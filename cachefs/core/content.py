@@ -18,7 +18,7 @@ import numpy as np
 from cachefs.core.health import Health
 from cachefs.core.hits import block_reader
 from cachefs.core.outlook import Outlook
-from cachefs.core.space import Space
+from cachefs.core.space import Space, no_room
 from cachefs.state.board import Count
 from cachefs.state.mount import MountState
 from cachefs.state.tables import RACY
@@ -87,12 +87,13 @@ class Content:
             if data is not None:
                 return data
             with self._tables.lock:
-                if self._place(key) == place:  # else it was evicted or moved meanwhile
-                    self._board.count(Count.CHECKSUM_ERRORS)
-                    self._health.warn(
-                        "damage", "damaged data was dropped from the cache; try `cachefs verify`"
-                    )
-                    self._space.discard(np.array([key[1]]))
+                if self._place(key) != place:
+                    continue  # it was evicted or moved meanwhile
+                self._board.count(Count.CHECKSUM_ERRORS)
+                self._space.discard(np.array([key[1]]))
+            self._health.warn(
+                "damage", "damaged data was dropped from the cache; try `cachefs verify`"
+            )
         return None
 
     def offer(self, key: Key, offset: int, data: bytes, demanded: bool) -> None:
@@ -181,17 +182,11 @@ class Content:
         with space.lock:
             space.measure()
             if size > space.capacity_bytes or not space.make_room(size):
-                self._retry_at = time.monotonic() + _RETRY_S
-                self._health.warn(
-                    "cache disk",
-                    "the cache has no room, so reads go to the origin; free some of its disk, "
-                    "unpin files, or see --size and --min-free",
-                )
-                return set()
+                raise no_room()
             rows = space.store(records)
         demanded = {key[1] for key, waiting in batch.items() if waiting.demanded}
         self._outlook.admit(np.array(rows, int), np.array([r in demanded for r in rows], bool))
-        self._health.clear("cache disk")
+        self._health.store_worked("cache disk")
         with self._changed:  # so that the next read of these fetches them for the store
             self._recent.clear()
             self._recent_bytes = 0

@@ -11,11 +11,14 @@ from cachefs.state.board import Board, Count
 
 log = logging.getLogger(__name__)
 
+_STORE = "cache disk"
+
 
 class Health:
     def __init__(self, board: Board) -> None:
         self._board = board
         self._warnings: dict[str, str] = {}
+        self._failing_writers: set[str] = set()
 
     @property
     def warnings(self) -> list[str]:
@@ -34,10 +37,28 @@ class Health:
         if self._warnings.pop(topic, None):
             log.info("%s: working again", topic)
 
-    def store_failed(self, topic: str, error: Exception) -> None:
+    def store_failed(self, writer: str, error: Exception) -> None:
+        """One warning stands for all of the cache's writers, until the last `store_worked`."""
         self._board.count(Count.STORE_ERRORS)
+        self._failing_writers.add(writer)
         cause = getattr(error, "strerror", None) or error
-        self.warn(topic, f"cannot write to the cache ({cause}); reads go to the origin meanwhile")
+        self.warn(_STORE, f"cannot write to the cache, so reads go to the origin: {cause}")
+
+    def store_worked(self, writer: str) -> None:
+        self._failing_writers.discard(writer)
+        if not self._failing_writers:
+            self.clear(_STORE)
+
+    def note_origin(self, error: OSError | None) -> None:
+        """The origin failed in spite of retries, or (None) has answered again."""
+        if error is None:
+            self.clear("origin")
+        else:
+            self.warn(
+                "origin",
+                f"the origin fails ({error.strerror}), so only cached files can be read; "
+                "is its share mounted?",
+            )
 
     def unforeseen(self) -> None:
         """Record the exception being handled as a bug."""

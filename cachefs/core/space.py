@@ -8,6 +8,7 @@ to the next `reclaim`.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 from collections import Counter
@@ -18,6 +19,7 @@ from cachefs.core.outlook import Outlook
 from cachefs.state.board import Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import BLOCKS
+from cachefs.store.folder import claim
 from cachefs.store.segments import KEY, SEGMENT_NAME, Segments, disk_bytes, segment_path
 
 _SEGMENTS_PER_CACHE = 64  # eviction, too, goes in steps of this share, as each ranks every block
@@ -25,6 +27,13 @@ _SEGMENT_BYTES = (1 << 20, 256 << 20)
 _SLACK_SHARE = 0.025  # kept out of plans' reach, so that a step of eviction spares what they need
 _TOLERATED_WASTE_BYTES = 128 << 10  # LMDB's own pages in a segment
 _MOVE_BYTES = 8 << 20
+
+
+def no_room() -> OSError:
+    return OSError(
+        errno.ENOSPC,
+        "it has no room; free some of its disk, unpin files, or see --size and --min-free",
+    )
 
 
 class Space:
@@ -62,13 +71,12 @@ class Space:
 
     def adopt(self, after_crash: bool) -> None:
         """Take over whatever is on the disk, when a keeper starts."""
-        tables, flags = self._tables, self._board.flags
+        tables = self._tables
         with self.lock:
             rows = self._stored()
             self._count(rows, 1)
+            self._note_segment_numbers()
             self.audit()
-            numbers = [*self._segments.files, *self._live, flags[Flag.LAST_SEGMENT]]
-            flags[Flag.LAST_SEGMENT] = max(numbers)
             # Evictions since the last checkpoint left holes where the tables expect blocks.
             for segment, rows in self._by_segment(self._stored()) if after_crash else ():
                 extent = self._segments.files[segment]
@@ -83,7 +91,9 @@ class Space:
         tables = self._tables
         with self.lock:
             before = dict(self._segments.files)
+            claim(self._folder)
             self._segments.survey()
+            self._note_segment_numbers()
             self.measure()
             files = self._segments.files
             for segment in list(self._live):
@@ -176,6 +186,7 @@ class Space:
     def reclaim(self) -> None:
         """Give discarded blocks' space back to the disk."""
         with self.lock:
+            claim(self._folder)
             with self._tables.lock:
                 dead, self._dead = self._dead, []
             for segment in list(self._segments.files):
@@ -205,7 +216,7 @@ class Space:
             segment: (extent.on_disk - self._live[segment] - _TOLERATED_WASTE_BYTES)
             / extent.on_disk
             for segment, extent in self._segments.files.items()
-            if extent.on_disk
+            if extent.on_disk and segment != self._segments.open_number  # XFS allocates ahead
         }
         worst = max(waste, key=waste.__getitem__, default=0)
         if worst and waste[worst] > waste_share:
@@ -215,8 +226,6 @@ class Space:
 
     def _rewrite(self, segment: int) -> None:
         tables, batch, batch_bytes = self._tables, [], 0
-        if segment == self._segments.open_number:
-            self._segments.seal()
         rows = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) == segment)
         try:
             with open(segment_path(self._folder, segment), "rb", 0) as file:
@@ -231,6 +240,8 @@ class Space:
                     if batch and (batch_bytes > _MOVE_BYTES or row == rows[-1]):
                         self.store(batch)
                         batch, batch_bytes = [], 0
+        except FileNotFoundError:
+            pass  # a clean-up job came first
         finally:  # what could not be moved is lost, but the space is not
             self.discard(rows[np.asarray(tables.block_segment)[rows] == segment])
             self.reclaim()
@@ -257,6 +268,13 @@ class Space:
                 del self._live[segment]
         self.revision += 1
         return total
+
+    def _note_segment_numbers(self) -> None:
+        """A number must not recur while a block, a file or a reader's descriptor may bear it."""
+        flags = self._board.flags
+        flags[Flag.LAST_SEGMENT] = max(
+            [flags[Flag.LAST_SEGMENT], *self._segments.files, *self._live]
+        )
 
     def _next_segment(self) -> int:
         self._board.flags[Flag.LAST_SEGMENT] += 1

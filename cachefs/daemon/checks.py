@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import errno
-import fcntl
 import json
 import os
-import stat
+import signal
 import sys
 import time
 from typing import Any, NamedTuple
@@ -19,9 +18,9 @@ from cachefs.config import MountConfig
 from cachefs.daemon.unmount import clear_if_dead
 from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
-from cachefs.origin.folder import is_empty
+from cachefs.origin.folder import Descriptor, is_empty
 from cachefs.service.logs import LOG_NAME
-from cachefs.store import label, metadata, snapshot
+from cachefs.store import folder, label, metadata, snapshot
 from cachefs.store.label import Label
 from cachefs.store.segments import SEGMENT_NAME
 
@@ -34,14 +33,13 @@ _NETWORK_FILESYSTEMS = {
     0x01021997: "9p",
 }
 _LOCK_PATIENCE_S = 2.0  # a daemon that was just killed takes a moment to let go
-_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+_LABEL_PATIENCE_S = 10  # damage can make LMDB loop
 
 
 class Prepared(NamedTuple):
     config: MountConfig  # with real, absolute paths
     label: Label
     origin_fd: int
-    lock_fd: int | None
     made_mountpoint: bool
 
 
@@ -51,11 +49,11 @@ def prepare(config: MountConfig) -> Prepared:
     origin, mountpoint = os.path.realpath(config.origin), os.path.realpath(config.mountpoint)
     config = dataclasses.replace(config, origin=origin, mountpoint=mountpoint)
     config = dataclasses.replace(config, cache_dir=os.path.realpath(config.cache_path))
-    origin_fd = _open_origin(origin)
+    origin_fd, root = _open_origin(origin)
     _check_layout(config)
     _check_mountpoint(config)
-    lock_fd = _claim_cache(config.cache_path)
-    found = _label(config, origin_fd)
+    found = _label(config, origin_fd, root)
+    _claim_cache(config.cache_path)
     made = not os.path.isdir(mountpoint)
     try:
         os.makedirs(mountpoint, exist_ok=True)
@@ -63,12 +61,14 @@ def prepare(config: MountConfig) -> Prepared:
         raise CachefsError(
             f"cannot create {mountpoint} ({error.strerror}); create it, or choose another"
         ) from None
-    return Prepared(config, found, origin_fd, lock_fd, made)
+    return Prepared(config, found, origin_fd, made)
 
 
-def _open_origin(origin: str) -> int:
+def _open_origin(origin: str) -> tuple[int, str]:
+    """Its descriptor, and what the label knows it by."""
     try:
-        return os.open(origin, os.O_RDONLY | os.O_DIRECTORY)
+        fd = os.open(origin, os.O_RDONLY | os.O_DIRECTORY)
+        return fd, f"{linux.filesystem_magic(fd):x}:{os.fstat(fd).st_ino}"
     except OSError as error:
         raise CachefsError(
             f"cannot open the origin {origin} ({error.strerror}); name the folder with your data"
@@ -83,10 +83,10 @@ def _check_layout(config: MountConfig) -> None:
             f"{origin} and {mountpoint} lie one inside the other; "
             "mount beside the origin, or on the origin itself"
         )
-    for folder in (origin, mountpoint):
-        if below(cache, folder) is not None or below(folder, cache) is not None:
+    for other in (origin, mountpoint):
+        if below(cache, other) is not None or below(other, cache) is not None:
             raise CachefsError(
-                f"the cache folder {cache} overlaps {folder}; choose a --cache-dir outside it"
+                f"the cache folder {cache} overlaps {other}; choose a --cache-dir outside it"
             )
     for code in (sys.executable, sys.prefix, cachefs.__file__):
         if below(os.path.realpath(code), mountpoint) is not None:
@@ -118,44 +118,38 @@ def _check_mountpoint(config: MountConfig) -> None:
         )
 
 
-def _claim_cache(cache: str) -> int | None:
-    """Lock the folder itself, which no clean-up of its files can undo. None: its disk fails."""
-    try:
-        os.makedirs(cache, 0o700, exist_ok=True)
-        fd = os.open(cache, os.O_RDONLY | os.O_DIRECTORY)
-        names = os.listdir(fd)
-    except OSError as error:
-        if error.errno in _DISK_TROUBLE:
-            return None
-        raise CachefsError(
-            f"cannot use {cache} for the cache ({error.strerror}); choose another --cache-dir"
-        ) from None
-    if kind := _NETWORK_FILESYSTEMS.get(linux.filesystem_magic(fd)):
-        raise CachefsError(
-            f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
-        )
-    if not any(map(_is_ours, names)) and set(names) - {"lost+found"}:
-        raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")
+def _claim_cache(cache: str) -> None:
     deadline = time.monotonic() + _LOCK_PATIENCE_S
-    while True:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise CachefsError(
-                    f"another mount uses the cache in {cache}; unmount it, or choose another "
-                    "--cache-dir"
-                ) from None
+    try:
+        _check_cache(cache)
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return folder.claim(cache)
             time.sleep(0.02)
-    status = os.fstat(fd)
-    if status.st_uid != os.geteuid():  # who could read, or plant, any file's bytes
-        if set(names) - {"lost+found"} or os.geteuid() != 0:
-            raise CachefsError(f"{cache} belongs to another user; choose a --cache-dir of your own")
-        os.fchown(fd, 0, -1)
-    if stat.S_IMODE(status.st_mode) != 0o700 and not os.fstatvfs(fd).f_flag & os.ST_RDONLY:
-        os.fchmod(fd, 0o700)
-    return fd
+        folder.claim(cache)
+    except BlockingIOError:
+        raise CachefsError(
+            f"another mount uses the cache in {cache}; unmount it, or choose another --cache-dir"
+        ) from None
+    except OSError as error:
+        if error.errno not in folder.DISK_TROUBLE:  # which costs speed only
+            raise CachefsError(
+                f"cannot use {cache} for the cache ({error.strerror}); choose another --cache-dir"
+            ) from None
+
+
+def _check_cache(cache: str) -> None:
+    nearest = cache
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    with Descriptor(os.open(nearest, os.O_PATH)) as disk:
+        if kind := _NETWORK_FILESYSTEMS.get(linux.filesystem_magic(disk.fd)):
+            raise CachefsError(
+                f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
+            )
+    names = folder.contents(cache) if nearest == cache else set()
+    if names and not any(map(_is_ours, names)):
+        raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")
 
 
 def _is_ours(name: str) -> bool:
@@ -163,9 +157,8 @@ def _is_ours(name: str) -> bool:
     return own or bool(SEGMENT_NAME.fullmatch(name))
 
 
-def _label(config: MountConfig, origin_fd: int) -> Label:
+def _label(config: MountConfig, origin_fd: int, root: str) -> Label:
     cache = config.cache_path
-    root = f"{linux.filesystem_magic(origin_fd):x}:{os.fstat(origin_fd).st_ino}"
     stored = label.read_label(cache) or _label_in_metadata(cache)
     if stored is None:
         return Label(config.origin, root, config.block_bytes, config.follow_symlinks)
@@ -188,6 +181,7 @@ def _label_in_metadata(cache: str) -> Label | None:
     reading, writing = os.pipe()
     if not (pid := os.fork()):
         try:
+            signal.alarm(_LABEL_PATIENCE_S)
             manifest: Any = snapshot.read_manifest(metadata.Metadata(cache, lambda inside: None))
             os.write(writing, json.dumps(manifest["label"]).encode())
         finally:

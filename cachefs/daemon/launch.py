@@ -20,10 +20,12 @@ from cachefs.errors import CachefsError
 from cachefs.service import logs
 
 _READY = b"ready"
+_STDERR = 2
 
 
 def mount(config: MountConfig, on_ready: Callable[[dict[str, Any]], None]) -> int:
     """Calls `on_ready` with the status. In the foreground, returns only after the unmount."""
+    inherited = _callers_descriptors()
     prepared = prepare(config)
     config = prepared.config
 
@@ -36,7 +38,7 @@ def mount(config: MountConfig, on_ready: Callable[[dict[str, Any]], None]) -> in
         if config.foreground:
             logs.configure(config.cache_path, foreground=True)
             return supervisor.run(announce)
-        _detach(supervisor, config)
+        _detach(supervisor, config, inherited)
     except CachefsError:
         if prepared.made_mountpoint:
             with contextlib.suppress(OSError):
@@ -46,7 +48,7 @@ def mount(config: MountConfig, on_ready: Callable[[dict[str, Any]], None]) -> in
     return 0
 
 
-def _detach(supervisor: Supervisor, config: MountConfig) -> None:
+def _detach(supervisor: Supervisor, config: MountConfig, inherited: list[int]) -> None:
     reading, writing = os.pipe()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -64,7 +66,7 @@ def _detach(supervisor: Supervisor, config: MountConfig) -> None:
         os.setsid()
         os.close(reading)
         with open(os.devnull, "r+b", 0) as nothing:
-            for fd in range(3):
+            for fd in inherited:  # or its pipes and locks would last as long as the mount
                 os.dup2(nothing.fileno(), fd)
         logs.configure(config.cache_path, foreground=False)
         code = supervisor.run(lambda: os.write(writing, _READY))
@@ -74,3 +76,16 @@ def _detach(supervisor: Supervisor, config: MountConfig) -> None:
         logging.exception("the supervisor failed")
     finally:
         os._exit(code)
+
+
+def _callers_descriptors() -> list[int]:
+    """A closed standard one is filled, so that none of ours takes its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        pass
+    os.close(fd)
+    inherited = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own has gone
+            if fd <= _STDERR or os.get_inheritable(fd):
+                inherited.append(fd)
+    return inherited

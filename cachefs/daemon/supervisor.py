@@ -26,13 +26,16 @@ from cachefs.config import MountConfig
 from cachefs.core.assembly import Core
 from cachefs.core.status import status
 from cachefs.daemon.checks import Prepared
+from cachefs.engines.direct import connection
 from cachefs.engines.direct.engine import DirectEngine
 from cachefs.engines.mounting import detach
 from cachefs.errors import CachefsError
 from cachefs.origin.folder import Origin
 from cachefs.service import notify
 from cachefs.state.board import FEEDER_LANE, KEEPER_LANE, Flag
+from cachefs.state.memory import shared_bytes
 from cachefs.state.mount import MountState
+from cachefs.store import folder
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ _STOP_REQUESTS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _SAVE_AND_EXIT = signal.SIGUSR1
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 _STARTS = 3
+_PAUSE_S = 0.1  # before a child that failed by itself is replaced, as it may well fail again
+_MOST_FALSE_STARTS = 100  # in a row; the requests that wait meanwhile cannot be interrupted
 _SAVE_PATIENCE_S = 60.0
 _MOST_DESCRIPTORS = 1 << 16
 
@@ -68,7 +73,7 @@ def _engine(config: MountConfig) -> Engine:
 
 class Supervisor:
     def __init__(self, prepared: Prepared) -> None:
-        self._config, self._lock_fd = config, _ = prepared.config, prepared.lock_fd
+        self._config = config = prepared.config
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_DESCRIPTORS), hard))
         self._engine = _engine(config)
@@ -81,7 +86,8 @@ class Supervisor:
 
             self._metrics = metrics.listen(config.metrics)
         self._children: dict[int, int] = {}  # pid -> lane
-        self._started_at: dict[int, float] = {}  # by lane
+        self._false_starts = 0
+        self._keeper_began = shared_bytes(1)
         self._connection: int | None = None
 
     def run(self, on_ready: Callable[[], object]) -> int:
@@ -114,6 +120,8 @@ class Supervisor:
             if not self._children:
                 starts += 1
                 if starts > _STARTS:
+                    if flags[Flag.LOADED] and self._config.engine == "fusepy":
+                        connection.mount(self._config)  # meets the refusal that libfuse conceals
                     raise CachefsError(
                         f"the daemon could not start; see its log in {self._config.cache_path}, "
                         "or run `cachefs doctor`"
@@ -129,23 +137,43 @@ class Supervisor:
 
     def _watch(self) -> int:
         while True:
-            received = signal.sigtimedwait({signal.SIGCHLD, *_STOP_REQUESTS}, 1.0)
+            vacant = self._fill_vacancies()
+            received = signal.sigtimedwait(
+                {signal.SIGCHLD, *_STOP_REQUESTS}, _PAUSE_S if vacant else 1.0
+            )
             if received and received.si_signo in _STOP_REQUESTS:
                 notify.stopping()
                 self._unmount()
                 return 0
-            for lane, code in self._reap():
-                if code == 0:  # it saw the unmount
-                    return 0
-                role = self._engine.roles[lane]
-                if not self._engine.survives_deaths:
-                    log.error("the %s died (status %d), and with it the mount", role, code)
-                    return 1
-                log.warning("replacing the %s, which died (status %d)", role, code)
-                self._state.board.flags[Flag.RESTARTS] += 1
-                if code != -signal.SIGKILL and time.monotonic() - self._started_at[lane] < 0.1:
-                    time.sleep(0.1)  # it may well fail again
+            ended = self._reap()
+            if any(code == 0 for _, code in ended):  # it saw the unmount
+                return 0
+            if not all(self._may_replace(lane, code) for lane, code in ended):
+                return 1  # and stay mounted: an error is safer for a job than an empty folder
+
+    def _may_replace(self, lane: int, code: int) -> bool:
+        role, killed = self._engine.roles[lane], code == -signal.SIGKILL
+        if lane == KEEPER_LANE:
+            self._false_starts = 0 if self._keeper_began[0] else self._false_starts + (not killed)
+            self._keeper_began[0] = False
+        if not self._engine.survives_deaths or self._false_starts >= _MOST_FALSE_STARTS:
+            log.error("the %s died (status %d), and with it the mount", role, code)
+            return False
+        log.warning("replacing the %s, which died (status %d)", role, code)
+        self._state.board.flags[Flag.RESTARTS] += 1
+        if not killed:
+            time.sleep(_PAUSE_S)
+        return True
+
+    def _fill_vacancies(self) -> bool:
+        """Returns whether any is left: what killed a child may have been a lack of memory."""
+        try:
+            for lane in self._engine.roles.keys() - self._children.values():
                 self._spawn(lane)
+        except OSError as error:
+            log.warning("cannot start a process (%s); trying again", error.strerror)
+            return True
+        return False
 
     def _reap(self) -> list[tuple[int, int]]:
         """The lanes whose processes have ended, with their exit codes."""
@@ -171,7 +199,7 @@ class Supervisor:
 
     def _spawn(self, lane: int) -> None:
         if pid := os.fork():
-            self._children[pid], self._started_at[lane] = lane, time.monotonic()
+            self._children[pid] = lane
             self._state.board.pids[lane] = pid
             return
         code = 1
@@ -189,13 +217,13 @@ class Supervisor:
             os._exit(code)
 
     def _run_child(self, lane: int) -> None:
+        folder.leave_to_parent(self._config.cache_path)
         if lane != KEEPER_LANE:
-            if self._lock_fd is not None:
-                os.close(self._lock_fd)
             self._engine.assist(self._state, lane)
             return
         sys.setswitchinterval(0.001)  # a reader's request should not wait long for bulk work
         core = Core(self._state, self._origin)
+        self._origin.report = core.health.note_origin
         core.start()
 
         def save_and_exit() -> None:
@@ -210,6 +238,7 @@ class Supervisor:
             from cachefs.service import metrics
 
             metrics.serve(self._metrics, lambda: status(core))
+        self._keeper_began[0] = True
         self._engine.keep(core)
         core.save(clean=True)
 

@@ -29,6 +29,10 @@ def require_fuse(config: MountConfig) -> None:
         ) from None
     if os.geteuid() != 0:
         fusermount()
+        if config.engine == "fusepy" and not shutil.which("fusermount"):
+            raise CachefsError(
+                "libfuse 2 needs fusermount, which is missing; install fuse3, or drop --engine"
+            )
 
 
 def fusermount() -> str:

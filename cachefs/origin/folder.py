@@ -84,10 +84,13 @@ class Origin:
     def __init__(self, config: MountConfig, root_fd: int, board: Board) -> None:
         self._config, self._root, self._board = config, root_fd, board
         self._links = Links(config, root_fd) if config.follow_symlinks else None
-        self._device = os.fstat(root_fd).st_dev
-        self._stable_inodes = linux.filesystem_magic(root_fd) not in _UNSTABLE_INODES
+        self._root_status, self._magic = os.fstat(root_fd), linux.filesystem_magic(root_fd)
+        self._devices = {self._root_status.st_dev}  # each of its mounts has a number of its own
+        self._stable_inodes = self._magic not in _UNSTABLE_INODES
+        self._failing = False
+        self.report: Callable[[OSError | None], None] = lambda error: None  # see `retrying`
         self._open_beneath = linux.open_beneath
-        self._has_extents = os.major(self._device) != 0
+        self._has_extents = os.major(self._root_status.st_dev) != 0
         try:
             os.close(linux.open_beneath(root_fd, b".", os.O_PATH))
         except OSError:  # an older kernel, or a container that filters the call
@@ -108,7 +111,7 @@ class Origin:
         times = s.st_atime_ns, s.st_mtime_ns, s.st_ctime_ns
         if max(times) > _LATEST_NS or min(times) < -_LATEST_NS:
             times = tuple(max(-_LATEST_NS, min(t, _LATEST_NS)) for t in times)  # type: ignore
-        ino = s.st_ino if s.st_dev == self._device else self.inode_number(s.st_dev, s.st_ino)
+        ino = s.st_ino if s.st_dev in self._devices else self.inode_number(s.st_dev, s.st_ino)
         return Attrs(
             ino, s.st_size, s.st_blocks, *times,
             s.st_mode, s.st_nlink, s.st_uid, s.st_gid, s.st_rdev & 0xFFFFFFFF,
@@ -116,7 +119,7 @@ class Origin:
 
     def inode_number(self, device: int, ino: int) -> int:
         """The origin's own number, made distinct where the origin spans filesystems."""
-        if device == self._device:
+        if device in self._devices:
             return ino
         return xxh3_64_intdigest(struct.pack("QQ", device, ino)) | _FOREIGN
 
@@ -175,34 +178,50 @@ class Origin:
         return self.retrying(lambda: os.fstatvfs(self._root))
 
     def retrying(self, attempt: Callable[[], T]) -> T:
-        """Run a call that may safely be repeated, a bounded number of times."""
+        """Run a call that may safely be repeated, a bounded number of times.
+
+        `report` is told of an error that outlasts them, and of the first success after it.
+        """
         delays = iter(_RETRY_DELAYS_S)
         while True:
             try:
-                return attempt()
+                result = attempt()
             except OSError as error:
                 if error.errno not in TRANSIENT:
                     raise
                 self._board.count(Count.ORIGIN_ERRORS)
                 delay_s = next(delays, None)
                 if delay_s is None:
+                    self._failing = True
+                    self.report(error)
                     raise
                 if not self.reconnect():
                     time.sleep(delay_s)
+            else:
+                if self._failing:
+                    self._failing = False
+                    self.report(None)
+                return result
 
     def reconnect(self) -> bool:
-        """Move to the origin's new mount, if any. An empty folder is a share that is away."""
+        """Move to the origin's new mount, if any.
+
+        An empty folder, or one of another kind of filesystem, is what a share leaves when away.
+        """
         if self._config.origin == self._config.mountpoint:
             return False  # the path leads into our own mount now
         try:
             with Descriptor(os.open(self._config.origin, os.O_RDONLY | os.O_DIRECTORY)) as root:
-                device = os.fstat(root.fd).st_dev
-                if device == self._device or is_empty(root.fd):
+                status = os.fstat(root.fd)
+                if os.path.samestat(status, self._root_status):
                     return False
-                os.dup2(root.fd, self._root)
+                if linux.filesystem_magic(root.fd) != self._magic or is_empty(root.fd):
+                    return False
+                self._devices.add(status.st_dev)
+                os.dup2(root.fd, self._root, inheritable=False)
         except OSError:
             return False
-        self._device = device
+        self._root_status = status
         return True
 
 

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from typing import Any
 
 import lmdb
+
+from cachefs.store.folder import DISK_TROUBLE
 
 # Newer bindings can write two file formats; stay on the one that every binding reads.
 _FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[0]) >= 3 else {}
 
 STORE_ERRORS = (OSError, lmdb.Error)
+
+_NOT_THE_FILES_FAULT = (*DISK_TROUBLE, errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE)
+
+
+def system_error(error: Exception) -> OSError | None:
+    """What the system refused LMDB, which the binding tells only in words. None: damage."""
+    for code in _NOT_THE_FILES_FAULT:
+        if str(error).endswith(os.strerror(code)):
+            return OSError(code, os.strerror(code))
+    return None
 
 
 def open_environment(path: str, map_bytes: int, **options: Any) -> lmdb.Environment:

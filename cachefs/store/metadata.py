@@ -16,7 +16,7 @@ import lmdb
 import zstandard
 from xxhash import xxh3_64_intdigest
 
-from cachefs.store.environment import open_environment
+from cachefs.store.environment import open_environment, system_error
 from cachefs.store.record import DamagedError
 
 FILE_NAME = "metadata.mdb"
@@ -119,33 +119,18 @@ class Metadata:
                     yield transaction
                 status = os.stat(self._path)
                 self._identity = status.st_ino, status.st_size
-            except lmdb.Error as error:
+            except (lmdb.Error, MemoryError) as error:  # a damaged length can be vast
                 self.close()  # after a failed commit LMDB refuses every other
-                if type(error) in _DISK_ERRORS:
-                    raise OSError(str(error)) from error
-                raise DamagedError from error
+                raise system_error(error) or DamagedError from error
             finally:
                 self._entered(False)
 
     def _opened(self, write: bool) -> lmdb.Environment:
         if self._environment is None or (write and not self._writable):
             self.close()
-            if write:
-                os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-            elif not os.path.getsize(self._path):
+            if not write and not os.path.getsize(self._path):
                 raise DamagedError
             map_bytes = _LEAST_MAP_BYTES + 4 * self.used_bytes
             self._environment = open_environment(self._path, map_bytes, readonly=not write)
             self._writable = write
         return self._environment
-
-
-# The binding gives most errno values as the base class, and each kind of damage a subclass.
-_DISK_ERRORS = (
-    lmdb.Error,
-    lmdb.DiskError,
-    lmdb.ReadonlyError,
-    lmdb.MemoryError,
-    lmdb.MapFullError,
-    lmdb.LockError,
-)

@@ -18,13 +18,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import lmdb
 import numpy as np
 
 from cachefs import linux
-from cachefs.store.environment import open_environment
+from cachefs.store.environment import open_environment, system_error
 
 KEY = struct.Struct(">QI")  # stamp, block number
-PAGE_BYTES = mmap.PAGESIZE
+PAGE_BYTES = min(mmap.PAGESIZE, 32 << 10)  # LMDB's
 SEGMENT_NAME = re.compile(r"content-([0-9a-f]{8})\.mdb")
 
 _PAGE_HEADER_BYTES = 16
@@ -86,6 +87,9 @@ class Segments:
             if not self._open:
                 self._open = _OpenSegment(number, segment_path(self._cache_dir, number))
             return number, self._open.commit(records)
+        except lmdb.Error as error:
+            self.seal()
+            raise system_error(error) or _damaged() from error
         except BaseException:
             self.seal()
             raise
@@ -142,6 +146,10 @@ class Segments:
             self.files.pop(segment, None)
 
 
+def _damaged() -> OSError:
+    return OSError(errno.EIO, "the file that was being written is damaged")
+
+
 def _extent(status: os.stat_result) -> Extent:
     return Extent(status.st_size, status.st_blocks * 512)
 
@@ -149,7 +157,6 @@ def _extent(status: os.stat_result) -> Extent:
 class _OpenSegment:
     def __init__(self, number: int, path: str) -> None:
         self.number, self.length, self._path = number, 0, path
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         self._environment = open_environment(path, _MAP_BYTES, sync=False, readahead=False)
         self._address = _mapped_at(os.path.basename(path))
 
@@ -165,7 +172,9 @@ class _OpenSegment:
                 transaction.put(key, record.ljust(_LEAST_VALUE_BYTES, b"\0"))
         self.length = os.stat(self._path).st_size
         with self._environment.begin(buffers=True) as transaction:
-            offsets = [_address_of(transaction.get(key)) - self._address for key, _ in records]
+            offsets = [_address_of(transaction.get(key, b"")) - self._address for key, _ in records]
+        if not all(0 < offset < self.length for offset in offsets):
+            raise _damaged()
         linux.unmap_pages(self._address, self.length)
         return offsets
 

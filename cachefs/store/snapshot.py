@@ -50,7 +50,10 @@ def load_array(metadata: Metadata, name: str, hashes: Hashes, target: np.ndarray
     if len(pages) != len(hashes[name]):
         raise DamagedError
     for number, page in enumerate(pages):
-        page[:] = _read_page(metadata, name, number, hashes[name][number])
+        value = _read_page(metadata, name, number, hashes[name][number])
+        if len(value) != len(page):
+            raise DamagedError
+        page[:] = value
 
 
 def verify_array(metadata: Metadata, name: str, hashes: list[str]) -> None:

@@ -22,6 +22,9 @@ from cachefs.store.record import Buffer
 _MOST_IDLE_THREADS = 32
 # A disk never interrupts a call, and few programs expect it. So only a long wait may end in EINTR.
 _INTERRUPT_AFTER_S = 1.0
+_DEATHS_UNTIL_SUSPECT = 2
+_ALONE_S = 1.0  # how long a suspect has before the next is tried
+_POLL_S = 0.02
 
 
 class Relay:
@@ -37,16 +40,25 @@ class Relay:
         for slot, state in left:
             if state == STARTED:
                 self._recover(slot)
+        queued = sorted((slots.attempts[n], n) for n, _ in left if slots.states[n] == QUEUED)
+        suspects = [slot for deaths, slot in queued if deaths >= _DEATHS_UNTIL_SUSPECT]
         self._hire()
-        for slot, _ in left:
+        for _, slot in queued[: len(queued) - len(suspects)]:
             slots.ring(slot)
+        if suspects:
+            threading.Thread(target=self._try_in_turn, args=(suspects,), daemon=True).start()
 
     def _recover(self, slot: int) -> None:
         """The last keeper died during this request, and may or may not have carried it out."""
         slots = self._slots
         request = Request.parse(slots.request(slot))
         slots.attempts[slot] += 1
-        if request.opcode == abi.RELEASE:
+        if request.opcode == abi.INTERRUPT:
+            slots.attempts[slot], slots.states[slot] = 0, QUEUED
+            return
+        if not slots.is_awaited(request.unique):
+            pass  # its caller has moved on, and a write repeated now could undo the next one
+        elif request.opcode == abi.RELEASE:
             self._reply(slot, request, 0)
         elif request.is_repeatable() and slots.attempts[slot] < MOST_ATTEMPTS:
             slots.states[slot] = QUEUED
@@ -57,6 +69,15 @@ class Relay:
             self._core.filesystem.recover(request.node, request.names())
             self._reply(slot, request, errno.EIO)
         slots.states[slot] = FREE
+
+    def _try_in_turn(self, suspects: list[int]) -> None:
+        """So that a request that kills keepers does not get its bystanders blamed with it."""
+        slots = self._slots
+        for slot in suspects:
+            deadline = time.monotonic() + _ALONE_S
+            slots.ring(slot)
+            while slots.states[slot] and slots.attempts[slot] and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
 
     def _hire(self) -> None:
         with contextlib.suppress(RuntimeError):  # at the limit on threads, requests just queue
@@ -83,9 +104,8 @@ class Relay:
 
     def _serve(self, slot: int, request: Request) -> None:
         if request.opcode == abi.INTERRUPT:
-            unique = request.handle
-            self._slots.states[slot] = FREE
-            self._interrupt(unique)
+            self._interrupt(request.handle)
+            self._slots.states[slot] = FREE  # only now, so that a successor hears of it too
             return
         self._running[request.unique] = slot, request
         try:
@@ -107,10 +127,12 @@ class Relay:
 
     def _interrupt(self, unique: int) -> None:
         """Let a caller go whose request is stuck. The work goes on, and its answer is dropped."""
-        while True:
-            time.sleep(_INTERRUPT_AFTER_S)
-            if (running := self._running.get(unique)) is None:
-                return
+        due = time.monotonic() + _INTERRUPT_AFTER_S
+        while self._slots.is_awaited(unique):
+            overdue = time.monotonic() > due
+            time.sleep(_INTERRUPT_AFTER_S if overdue else 5 * _POLL_S)
+            if time.monotonic() < due or (running := self._running.get(unique)) is None:
+                continue
             slot, request = running
             # A change may yet be applied, so its caller must not be invited to repeat it.
             if (request.opcode not in MUTATIONS and request.opcode != abi.IOCTL) or _is_dying(

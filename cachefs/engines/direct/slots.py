@@ -7,10 +7,11 @@ the keeper, which answers the kernel itself. A successor of either finds the wor
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 
-from cachefs.engines.direct.abi import REQUEST_BYTES
+from cachefs.engines.direct.abi import OUT_HEADER, REQUEST_BYTES
 from cachefs.state.memory import shared_bytes
 
 SLOTS_PER_SERVER = 1024
@@ -20,6 +21,8 @@ MOST_ATTEMPTS = 8  # a request that was there at this many deaths is taken to be
 FREE, FILLING, QUEUED, STARTED = range(4)
 
 NUMBER = struct.Struct("<H")
+
+_INTERRUPT_BIT = 1
 
 
 class Slots:
@@ -43,6 +46,17 @@ class Slots:
     def reply_fd(self, slot: int) -> int:
         """The kernel takes a reply only on the descriptor that read the request."""
         return self.server_fds[slot // SLOTS_PER_SERVER]
+
+    def is_awaited(self, unique: int) -> bool:
+        """Whether the kernel still waits for this request's answer.
+
+        It takes an empty answer to the request's interrupt, to no effect, for just that long.
+        """
+        for fd in self.server_fds:
+            with contextlib.suppress(OSError):
+                os.write(fd, OUT_HEADER.pack(OUT_HEADER.size, 0, unique | _INTERRUPT_BIT))
+                return True
+        return False
 
     def ring(self, slot: int) -> None:
         os.write(self.bell_in, NUMBER.pack(slot))
