@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from typing import TYPE_CHECKING
 
 from cachefs.core.bottleneck import Bottleneck
 from cachefs.core.changes import Changes
@@ -31,6 +32,9 @@ from cachefs.state.mount import MountState
 from cachefs.state.tables import ROOT
 from cachefs.store.environment import STORE_ERRORS
 
+if TYPE_CHECKING:
+    from cachefs.shared.tier import SharedTier
+
 
 class Core:
     def __init__(self, state: MountState, origin: Origin) -> None:
@@ -46,7 +50,8 @@ class Core:
         self.tree = tree = Tree(state, origin, content)
         self.listings = listings = Listings(state, origin, tree, self.checkpoints.listing)
         self.handles = handles = Handles(state, origin, tree)
-        self.fetcher = fetcher = Fetcher(state, origin, tree, content, handles)
+        self.shared = shared = _shared_tier(state, origin, health)
+        self.fetcher = fetcher = Fetcher(state, origin, tree, content, handles, shared)
         self.prefetcher = prefetcher = Prefetcher(state, origin, fetcher, content, health)
         self.reading = Reading(state, origin, fetcher, handles, content, space, prefetcher.fetches)
         self.writing = Writing(state, origin, tree, handles)
@@ -71,6 +76,8 @@ class Core:
             self.space.make_room(0)  # --size may be smaller than last time
         except STORE_ERRORS as error:
             health.store_failed("cache disk", error)
+        if self.shared:
+            self.shared.start()
         if not flags[Flag.LOADED]:
             self.tree.check(ROOT)
             flags[Flag.LOADED] = 1
@@ -84,3 +91,13 @@ class Core:
         """Make all that has been fetched so far survive a crash of the daemon."""
         self.content.flush()
         self.checkpoints.save(self, clean)
+        if self.shared:
+            self.shared.flush()
+
+
+def _shared_tier(state: MountState, origin: Origin, health: Health) -> SharedTier | None:
+    if not state.config.shared_url:
+        return None
+    from cachefs.shared.tier import SharedTier  # needs redis-py, which is optional
+
+    return SharedTier(state.config, origin, health)

@@ -3,6 +3,9 @@
 A block counts only if the file's attributes are still the node's *after* it was read. If they are
 not, the name is checked: either the node is retired and the reader gets ESTALE, or the change was
 this mount's own and the fetch starts over. Any keeper thread may call.
+
+With --shared, that tier is asked first. Its blocks count only if the origin's file still opens and
+is this version, so it grants nothing that the origin would refuse.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from cachefs.attrs import Attrs
 from cachefs.core.content import Content, Key
@@ -20,9 +23,14 @@ from cachefs.core.handles import Handles
 from cachefs.core.tree import Tree, settling_s, stale
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
 from cachefs.origin.pace import Throttle
+from cachefs.shared.entry import Entry
+from cachefs.shared.parcel import Parcel
 from cachefs.state.board import Count
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, NO_XATTRS, RACY, RETIRED
+
+if TYPE_CHECKING:
+    from cachefs.shared.tier import SharedTier
 
 T = TypeVar("T")
 
@@ -38,20 +46,32 @@ class _Mismatch(Exception):
     pass
 
 
+class _Fetched(NamedTuple):
+    data: bytes
+    tier: Count  # the counter for an open that this served
+
+
 class _Flight:
     """A fetch under way, whose outcome others wait for."""
 
     def __init__(self) -> None:
         self.landed = threading.Lock()
         self.landed.acquire()
-        self.data: bytes | None = None
+        self.fetched: _Fetched | None = None
         self.error: OSError | None = None
 
 
 class Fetcher:
     def __init__(
-        self, state: MountState, origin: Origin, tree: Tree, content: Content, handles: Handles
+        self,
+        state: MountState,
+        origin: Origin,
+        tree: Tree,
+        content: Content,
+        handles: Handles,
+        shared: SharedTier | None = None,
     ) -> None:
+        self._shared = shared
         self._tables, self._board = state.tables, state.board
         self._origin, self._tree, self._content, self._handles = origin, tree, content, handles
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
@@ -73,21 +93,39 @@ class Fetcher:
             if data is not None:
                 self._board.count(Count.SSD_BYTES, len(data))
                 return data
-            data = self._fetch(node, key, block, demanded=True)
-            if data is None:
+            fetched = self._fetch(node, key, block, demanded=True)
+            if fetched is None:
                 raise _Mismatch  # it was stored just now
-            return data[start - block.start : stop - block.start]
+            return fetched.data[start - block.start : stop - block.start]
 
         return self._persist(node, attempt)
 
-    def bring(self, node: int, index: int, demanded: bool = False) -> int:
+    def bring(
+        self, node: int, index: int, demanded: bool = False, parcel: Parcel | None = None
+    ) -> int:
         """See that a block gets stored. Returns how many bytes had to be waited for."""
+        fetched = self._bring(node, index, demanded, parcel)
+        return len(fetched.data) if fetched else 0
 
-        def attempt() -> int:
-            key, block = self._locate(node, index)
-            return len(self._fetch(node, key, block, demanded) or b"")
+    def bring_for_open(self, node: int) -> Count:
+        """See that a file of one block gets stored. Returns the tier that had it."""
+        fetched = self._bring(node, 0, demanded=True)
+        return fetched.tier if fetched else Count.SSD_OPENS
 
-        return self._persist(node, attempt)
+    def likely_tier(self, node: int) -> Count:
+        """Where a larger file will come from, going by the first block that is not at hand."""
+        if self._shared:
+            indexes = range(self._tables.block_count(self._tables.sizes[node]))
+            entries = (
+                self._lacking_entry(node, i) for i in indexes if not self.is_at_hand(node, i)
+            )
+            if (entry := next(entries, None)) and self._shared.has(entry):
+                return Count.SHARED_OPENS
+        return Count.ORIGIN_OPENS
+
+    def new_parcel(self) -> Parcel | None:
+        """For blocks that will be brought at about the same time. None without a shared tier."""
+        return Parcel(self._lacking_entry) if self._shared else None
 
     def confirm(self, node: int) -> Descriptor:
         """Open the origin's file, which proves that it is readable and still this version."""
@@ -106,7 +144,19 @@ class Fetcher:
 
     def load(self, node: int, block: range, demanded: bool = False) -> bytes:
         """The origin's bytes for `block`, whatever the cache holds."""
-        return self._persist(node, lambda: self._load(node, block, demanded))
+
+        def attempt() -> bytes:
+            self._settle(node)
+            return self._load(node, block, demanded)
+
+        return self._persist(node, attempt)
+
+    def _bring(
+        self, node: int, index: int, demanded: bool, parcel: Parcel | None = None
+    ) -> _Fetched | None:
+        return self._persist(
+            node, lambda: self._fetch(node, *self._locate(node, index), demanded, parcel)
+        )
 
     def _persist(self, node: int, attempt: Callable[[], T]) -> T:
         tables = self._tables
@@ -132,8 +182,10 @@ class Fetcher:
             key = tables.ensure_stamp(node), tables.node_data[node] + index
             return key, range(start, min(start + tables.block_bytes, size))
 
-    def _fetch(self, node: int, key: Key, block: range, demanded: bool) -> bytes | None:
-        """The block's bytes, or None if it is at hand after all."""
+    def _fetch(
+        self, node: int, key: Key, block: range, demanded: bool, parcel: Parcel | None = None
+    ) -> _Fetched | None:
+        """The block, or None if it is at hand after all."""
         with self._tables.lock:
             flight = self._flights.get(key)
             leading = flight is None
@@ -144,21 +196,30 @@ class Fetcher:
         began = time.monotonic()
         try:
             if leading:
-                self._lead(flight, node, key, block, demanded)
+                self._lead(flight, node, key, block, demanded, parcel)
             with flight.landed:
-                if flight.data is None:
+                if flight.fetched is None:
                     raise OSError(*flight.error.args) if flight.error else _Mismatch
-                return flight.data
+                return flight.fetched
         finally:
             if demanded:
                 self._board.count(Count.ORIGIN_WAIT_US, int((time.monotonic() - began) * 1e6))
 
-    def _lead(self, flight: _Flight, node: int, key: Key, block: range, demanded: bool) -> None:
+    def _lead(
+        self,
+        flight: _Flight,
+        node: int,
+        key: Key,
+        block: range,
+        demanded: bool,
+        parcel: Parcel | None,
+    ) -> None:
         try:
-            data = self._load(node, block, demanded)
+            self._settle(node)
+            fetched = self._obtain(node, block, demanded, parcel)
             if self._tables.node_stamp[node] == key[0]:  # else a write overtook the fetch
-                self._content.offer(key, block.start, data, demanded)
-                flight.data = data
+                self._content.offer(key, block.start, fetched.data, demanded)
+                flight.fetched = fetched
         except OSError as error:
             flight.error = error
         finally:
@@ -166,8 +227,45 @@ class Fetcher:
                 del self._flights[key]
             flight.landed.release()
 
-    def _load(self, node: int, block: range, demanded: bool) -> bytes:
-        tables, origin = self._tables, self._origin
+    def _obtain(self, node: int, block: range, demanded: bool, parcel: Parcel | None) -> _Fetched:
+        shared = self._shared
+        if not shared or not (entry := self._entry(node, block)):
+            return _Fetched(self._load(node, block, demanded), Count.ORIGIN_OPENS)
+        is_wrong = shared.is_distrusted(self._tables.attrs(node))
+        if not is_wrong:
+            data, is_wrong = (parcel and parcel.take(shared, entry)) or shared.get(entry)
+            if data is not None:
+                self._visit(node, block.start, 0)
+                return _Fetched(data, Count.SHARED_OPENS)
+        data = self._load(node, block, demanded)
+        if self._entry(node, block) == entry:  # else this mount changed the file meanwhile
+            shared.offer(entry, data, demanded, replaces=is_wrong)
+        return _Fetched(data, Count.ORIGIN_OPENS)
+
+    def _entry(self, node: int, block: range) -> Entry | None:
+        """What the shared tier knows a block by. None if its bytes could yet change unnoticed."""
+        tables = self._tables
+        with tables.lock:
+            if not self._shared or tables.node_flags[node] & (RACY | DIRTY) or tables.writers[node]:
+                return None
+            attrs = tables.attrs(node)
+            try:
+                path = self._tree.path_of(node)
+            except OSError:
+                return None
+        # A change time in the future is from a clock that runs ahead, and may be this very tick.
+        if settling_s(attrs) or attrs.ctime_ns > time.time_ns():
+            return None
+        return self._shared.entry(path, attrs, block)
+
+    def _lacking_entry(self, node: int, index: int) -> Entry | None:
+        start, size = index * self._tables.block_bytes, self._tables.sizes[node]
+        if start >= size or self.is_at_hand(node, index):
+            return None
+        return self._entry(node, range(start, min(start + self._tables.block_bytes, size)))
+
+    def _settle(self, node: int) -> None:
+        tables = self._tables
         # Right after a change, a second one could leave the timestamps alone. A fine clock is
         # waited out; under a coarse one the bytes are served, but only until the next check.
         delay_s = settling_s(tables.attrs(node))
@@ -176,20 +274,27 @@ class Fetcher:
                 tables.node_flags[node] |= RACY
         elif delay_s:
             time.sleep(delay_s)
+
+    def _load(self, node: int, block: range, demanded: bool) -> bytes:
         self._throttle.wait(len(block), demanded)
+        return self._visit(node, block.start, len(block))
+
+    def _visit(self, node: int, offset: int, size: int) -> bytes:
+        """Open the origin's file, read `size` bytes if any, and prove that it is this version."""
+        tables, origin = self._tables, self._origin
 
         def attempt() -> bytes:
             file = self._open(node)
             try:
-                data = origin.read(file, len(block), block.start)
-                if self._needs_acls and not block.start:
+                data = origin.read(file, size, offset) if size else b""
+                if self._needs_acls and not offset:
                     self._note_xattrs(node, file)
                 self._require_version(node, file)
             except OSError as error:
                 if not tables.node_flags[node] & RETIRED:
                     self._handles.let_go(node)  # the retry opens it afresh
                 raise _Mismatch if error.errno == errno.EISDIR else error from None
-            if len(data) != len(block):
+            if len(data) != size:
                 raise _Mismatch
             return data
 

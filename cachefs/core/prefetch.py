@@ -17,6 +17,7 @@ from cachefs.core.fetch import Fetcher, Written
 from cachefs.core.health import Health
 from cachefs.origin.folder import Origin
 from cachefs.origin.pace import Concurrency
+from cachefs.shared.parcel import Parcel
 from cachefs.state.mount import MountState
 from cachefs.store.segments import disk_bytes
 
@@ -100,23 +101,33 @@ class Prefetcher:
         if self.pace.has_arm:
             files = sorted(files, key=lambda file: self._position(file[0]))
         tasks: list[Task] = []
+        parcel = self._fetcher.new_parcel()
         for node, blocks in files:
             share = self.cost(node, blocks) // len(blocks)
             with self._lock:
                 self._booked_bytes += share * len(blocks)
             fetch = functools.partial(self._fetch, node, share, wanted, report)
-            tasks += [backlog.tracked(functools.partial(fetch, index)) for index in blocks]
+            for index in blocks:
+                if parcel:
+                    parcel = parcel.including(node, index, share)
+                tasks.append(backlog.tracked(functools.partial(fetch, index, parcel)))
         self.fetches.submit(tasks, urgent)
 
     def _fetch(
-        self, node: int, booked: int, wanted: Callable[[], bool], report: Report, index: int
+        self,
+        node: int,
+        booked: int,
+        wanted: Callable[[], bool],
+        report: Report,
+        index: int,
+        parcel: Parcel | None,
     ) -> int | None:
         size, failure = 0, None
         try:
             if not wanted():
                 return None
             if self._tables.sizes[node]:
-                size = self._fetcher.bring(node, index)
+                size = self._fetcher.bring(node, index, parcel=parcel)
             else:
                 self._fetcher.confirm(node)
         except (OSError, Written) as error:

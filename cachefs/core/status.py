@@ -76,7 +76,7 @@ def status(core: Core, caller: Caller | None = None) -> dict[str, Any]:
         "look_ahead": look_ahead,
         "plans": plans,
         "bottleneck": core.bottleneck.report(now),
-        "shared": None,
+        "shared": core.shared.status() if core.shared else None,
         "errors": {
             "origin": board.total(Count.ORIGIN_ERRORS),
             "checksum": board.total(Count.CHECKSUM_ERRORS),

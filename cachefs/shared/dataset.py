@@ -1,0 +1,106 @@
+"""Names the origin so that every machine arrives at the same name, and no other dataset does.
+
+Where it is mounted plays no part. Two names for one dataset cost speed, while one name for two
+could cost bytes, so an origin that gives too little evidence is named for this machine alone.
+A name is `kind:details`, and is worked out before mounting, while the origin is still uncovered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from cachefs.channel import below
+
+GIVEN = "name"  # by --shared-dataset
+EXPORT = "export"  # a server's folder, whose inode numbers all its clients see
+SHARE = "share"  # a server's folder, whose inode numbers each client makes up
+INODE = "inode"  # no server is named, but inode numbers and fine change times come from it
+MACHINE = "machine"
+
+# Filesystems whose source, in the mount table, names the server and the folder.
+_EXPORTS = {"nfs", "nfs4", "lustre", "ceph", "fuse.glusterfs", "fuse.juicefs"}
+_SHARES = {"cifs", "smb3", "fuse.sshfs", "fuse.rclone", "fuse.gcsfuse"}
+# Local, although their device number is no disk's.
+_LOCAL = {"tmpfs", "ramfs", "overlay", "btrfs", "zfs", "bcachefs"}
+
+
+class Evidence(NamedTuple):
+    filesystem: str
+    source: str
+    folder: str  # the origin, from the filesystem's root
+    device: int
+    inode: int
+    ctime_ns: int
+    top_inode: int  # of the filesystem's root. FUSE gives 1 if it numbers files as it meets them.
+
+
+class _Mount(NamedTuple):
+    number: str
+    device: str
+    folder: str  # what it shows, from the filesystem's root
+    path: str
+    filesystem: str
+    source: str
+
+
+def dataset_name(given: str | None, origin: str, origin_fd: int) -> str:
+    return f"{GIVEN}:{given}" if given else name_from(_gather(origin, origin_fd))
+
+
+def kind_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def name_from(evidence: Evidence) -> str:
+    filesystem, source, folder, device, inode, ctime_ns, top_inode = evidence
+    if filesystem in _EXPORTS | _SHARES:
+        # `host:` is a home folder and `host:/` the root, so no slash may be added to the former.
+        joint = "" if source.endswith(":") else "/"
+        place = posixpath.normpath(source + joint + folder.strip("/"))
+        return f"{EXPORT if filesystem in _EXPORTS else SHARE}:{place}"
+    is_local = not filesystem or filesystem in _LOCAL or os.major(device) != 0
+    if not is_local and top_inode != 1 and ctime_ns % 1_000_000_000:
+        return f"{INODE}:{filesystem}:{inode}"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{MACHINE}:{boot}:{device}:{inode}:{folder}"
+
+
+def _gather(origin: str, origin_fd: int) -> Evidence:
+    status = os.fstat(origin_fd)
+    own = status.st_dev, status.st_ino, status.st_ctime_ns
+    numbers = re.findall(r"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{origin_fd}").read_text())
+    mounts = _mounts()
+    for mount in mounts:
+        if mount.number in numbers and (rest := below(origin, mount.path)) is not None:
+            folder = posixpath.normpath(posixpath.join(mount.folder, rest))
+            tops = [m.path for m in mounts if (m.device, m.folder) == (mount.device, "/")]
+            top_inode = _top_inode(tops, status.st_dev)
+            return Evidence(mount.filesystem, mount.source, folder, *own, top_inode)
+    return Evidence("", "", origin, *own, 1)  # a chroot hides the mount that it lies in
+
+
+def _mounts() -> list[_Mount]:
+    mounts = []
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        fields = [_unescaped(field) for field in line.split(b" ")]
+        filesystem, source = fields[fields.index("-", 6) + 1 :][:2]
+        mounts.append(_Mount(fields[0], fields[2], fields[3], fields[4], filesystem, source))
+    return mounts
+
+
+def _top_inode(paths: list[str], device: int) -> int:
+    """1, which proves nothing, if the root is out of sight, as behind a container's bind mount."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if (status := os.stat(path)).st_dev == device:
+                return status.st_ino
+    return 1
+
+
+def _unescaped(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))
