@@ -135,7 +135,11 @@ class Cachefs(Cache):
             self.options += ["--size", f"{size_bytes // 1024}K"]
 
     def start(self) -> None:
-        run(*CACHEFS, "mount", self.origin, self.root, *self.options)
+        try:
+            run(*CACHEFS, "mount", self.origin, self.root, *self.options)
+        except BenchError as error:
+            log = self.cache_dir / "cachefs.log"  # about to be deleted with the scenario's folder
+            raise BenchError(f"{error}\n{log.read_text() if log.exists() else ''}") from None
 
     def stop(self) -> None:
         try:
