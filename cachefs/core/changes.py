@@ -103,7 +103,7 @@ class Changes:
         if mask & _MODIFY and node and not self._writing.is_own_echo(node):
             # A long write moves the timestamps as it begins, and reports as it ends.
             if tables.open_count(node) and not tables.writers[node]:
-                self._tree.retire(node)
+                self._tree.supersede(node)
             else:
                 self._tree.distrust_content(node)
         return suspects

@@ -59,7 +59,7 @@ class Filesystem:
                 attrs = self._core.origin.attrs(self._core.handles.reach(node))
                 with tables.lock:
                     if tables.node_flags[node] & DIRTY:
-                        tree.update(node, attrs)
+                        tree.follow(node, attrs)
                         return node, attrs, 0
         if not tables.node_flags[node] & RETIRED and tables.entry_node[entry] == node:
             tree.check(entry)
@@ -77,7 +77,10 @@ class Filesystem:
     def open(self, node: int, flags: int, caller: Caller) -> int:
         if flags & os.O_ACCMODE != os.O_RDONLY:
             return self._core.writing.open(node, flags, caller)
-        self._core.reading.open(node)
+        if self._core.handles.nameless(node):
+            self._core.handles.count_open(node, 1)
+        else:
+            self._core.reading.open(node)
         return READER
 
     def release(self, node: int, handle: int, counted: bool = False) -> None:

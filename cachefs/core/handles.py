@@ -15,7 +15,7 @@ from cachefs.core.tree import Tree, stale
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
 from cachefs.state.board import KEEPER_LANE
 from cachefs.state.mount import MountState
-from cachefs.state.tables import HELD
+from cachefs.state.tables import HELD, RETIRED
 
 READER = 0
 
@@ -39,14 +39,12 @@ class Handles:
             opens[node] = (opens[node] + change) & 0xFFFF
 
     def add_writer(self, node: int, file: Descriptor, access: int) -> int:
-        """From here on the feeder leaves the file alone, so no late store can undo a write."""
+        """From here on the feeder starts no store of the file's pages."""
         handle = new_handle(access)
         with self._tables.lock:
             self._writers.setdefault(node, {})[handle] = file
             self._tables.writers[node] += 1
             self.count_open(node, 1)
-        # Not at the first write, which holds page locks that the feeder may be waiting for.
-        self._tree.notices.wait_for_feeder(node)
         return handle
 
     def remove_writer(self, node: int, handle: int) -> None:
@@ -92,11 +90,17 @@ class Handles:
 
     def reach(self, node: int) -> Descriptor:
         """A descriptor of any kind for the node's file, even if it has lost its name."""
-        files = [*self._writers.get(node, {}).values(), self._held.get(node)]
-        return files[0] or self.open_by_name(node, os.O_PATH)
+        return self._any(node) or self.open_by_name(node, os.O_PATH)
+
+    def nameless(self, node: int) -> Descriptor | None:
+        """The descriptor that keeps an unlinked file alive, as /proc/PID/fd can open it again."""
+        is_unlinked = self._tables.node_flags[node] & RETIRED and not self._tables.attrs(node).nlink
+        return self._any(node) if is_unlinked else None
 
     def open_by_name(self, node: int, flags: int) -> Descriptor:
         """ESTALE if the name now leads to another file, or none."""
+        if kept := self.nameless(node):
+            return Descriptor(os.open(kept.path, flags))
         origin, path = self._origin, self._tree.path_of(node)
         try:
             file = origin.retrying(lambda: origin.open(path, flags))
@@ -108,3 +112,6 @@ class Handles:
         with self._tables.lock:
             self._tree.doubt(self._tables.node_entry[node])
         raise stale()
+
+    def _any(self, node: int) -> Descriptor | None:
+        return [*self._writers.get(node, {}).values(), self._held.get(node)][0]

@@ -11,14 +11,17 @@ from __future__ import annotations
 import errno
 import math
 import os
+import stat
 import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from cachefs import linux
+from cachefs.attrs import Attrs
 from cachefs.core.tree import Tree, settling_s, stale
 from cachefs.origin.folder import ABSENT, Origin
 from cachefs.state.mount import MountState
@@ -27,7 +30,7 @@ RECORD = struct.Struct("<QQII")
 KEY_PREFIX = b"listing/"
 DT_UNKNOWN, DT_DIR, DT_REG, DT_LNK = 0, 4, 8, 10
 
-_VERSION = struct.Struct("<Qqq")  # the folder's size, mtime and ctime
+_VERSION = struct.Struct("<QQqq")  # the folder's inode (0 if unstable), size, mtime and ctime
 _KERNEL_RECORD = struct.Struct("<QqHB")
 _OFFSET_BITS = 40
 _RECHECK_S = 1.5  # a listing follows the origin within 2 s, whatever the ttl
@@ -88,7 +91,11 @@ class Listings:
         if listing is None:
             value = self._load(key) if value is None else value
             listing = self._keep(key, Listing(value)) if value else None
-        return listing if listing and listing.version == self._tables.attrs(node).version else None
+        return (
+            listing
+            if listing and listing.version == self._version(self._tables.attrs(node))
+            else None
+        )
 
     def forget(self, path: bytes) -> None:
         """The folder changed, perhaps too quickly for its timestamps to show it."""
@@ -96,6 +103,14 @@ class Listings:
         with self._lock:
             self._drop(key)
             self.unsaved[key] = b""
+
+    def forget_below(self, entry: int) -> None:
+        """The folder is about to move, and listings are kept by path."""
+        tables = self._tables
+        entries = tables.below([entry])
+        modes = np.asarray(tables.modes)[np.asarray(tables.entry_node)[entries]]
+        for folder in entries[modes & 0o170000 == stat.S_IFDIR].tolist():
+            self.forget(tables.path(folder))
 
     def saved(self, values: dict[bytes, bytes]) -> None:
         with self._lock:
@@ -110,7 +125,7 @@ class Listings:
             records = self._origin.retrying(lambda: self._records(path))
         except OSError as error:
             raise OSError(errno.ENOENT, "gone") if error.errno in ABSENT else error from None
-        listing, key = Listing(_VERSION.pack(*attrs.version) + records), self._key(path)
+        listing, key = Listing(_VERSION.pack(*self._version(attrs)) + records), self._key(path)
         with self._tables.lock:
             if settled and self._tables.fresh_until[self._tables.node_entry[node]]:
                 self.unsaved[key] = self._keep(key, listing).value
@@ -150,6 +165,10 @@ class Listings:
     def _drop(self, key: bytes) -> None:
         if listing := self._kept.pop(key, None):
             self._kept_bytes -= len(listing.value)
+
+    def _version(self, attrs: Attrs) -> tuple[int, ...]:
+        """Folders that were made together share their timestamps, and may swap places."""
+        return attrs.ino if self._origin.is_stable(attrs.ino) else 0, *attrs.version
 
     def _key(self, path: bytes) -> bytes:
         return KEY_PREFIX + xxh3_128_digest(path, self._follows_links)

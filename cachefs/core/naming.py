@@ -39,6 +39,7 @@ class Naming:
     ) -> None:
         self._tables, self._origin, self._tree = state.tables, origin, tree
         self._handles, self._writing, self._listings = handles, writing, listings
+        self._follows_links = state.config.follow_symlinks
 
     def create(
         self, parent: int, name: bytes, flags: int, mode: int, umask: int, caller: Caller
@@ -79,8 +80,21 @@ class Naming:
 
         return self._make(parent, name, caller, make)
 
-    def symlink(self, parent: int, name: bytes, target: bytes, caller: Caller) -> int:
-        return self._make(parent, name, caller, lambda fd: os.symlink(target, name, dir_fd=fd))
+    def symlink(self, parent: int, name: bytes, target: bytes, caller: Caller) -> Found:
+        """The kernel insists on being shown a link, so one is followed only from its next use."""
+        tables, tree = self._tables, self._tree
+        place = tree.entry_of(parent), name
+        with self._changing(place):
+            folder, asked_at = self._folder(place), time.monotonic()
+            with acting_as(caller):
+                os.symlink(target, name, dir_fd=folder.fd)
+            link = self._origin.open(tree.path_in(*place), os.O_PATH, follow=False)
+            attrs = self._origin.attrs(link)
+            with tables.lock:
+                entry = tables.ensure_entry(*place)
+                node = tree.observe(entry, attrs, asked_at, target)
+                tree.doubt(entry)
+            return node, attrs, 0
 
     def link(self, node: int, parent: int, name: bytes, caller: Caller) -> int:
         tables, place = self._tables, (self._tree.entry_of(parent), name)
@@ -132,6 +146,8 @@ class Naming:
         nodes = [tables.entry_node[entry] for entry in entries]
         if any(node and stat.S_ISDIR(tables.modes[node]) for node in nodes):
             # All below a folder hangs on its entry, so the entries themselves change places.
+            for entry in entries:
+                self._listings.forget_below(entry)
             tables.place_entry(entries[0], *new)
             tables.place_entry(entries[1], *old)
         else:
@@ -213,7 +229,8 @@ class Naming:
                 file = handles.readable(node) or handles.open_by_name(node, os.O_RDONLY)
                 handles.hold(node, file, must=True)
         # Only these are reached: NFS leaves a hidden name behind for a file that is held.
-        survives = node and (tables.open_count(node) or tables.attrs(node).nlink > 1)
+        has_other_names = tables.attrs(node).nlink > 1 or self._follows_links
+        survives = node and (tables.open_count(node) or has_other_names)
         survives = survives and not stat.S_ISDIR(tables.modes[node])
         with self._keeping_content(node if survives else 0):
             yield

@@ -38,6 +38,10 @@ def settling_s(attrs: Attrs) -> float:
     return (tick_ns - age_ns) / 1e9 if abs(age_ns) < tick_ns else 0.0
 
 
+def grants_the_same(before: Attrs, after: Attrs) -> bool:
+    return (before.mode, before.uid, before.gid) == (after.mode, after.uid, after.gid)
+
+
 class Tree:
     def __init__(self, state: MountState, origin: Origin, content: Content) -> None:
         self._tables, self._origin, self._content = state.tables, origin, content
@@ -46,7 +50,10 @@ class Tree:
         self.notices = Notices(state)
         self.changes = 0  # nodes retired or soiled for a change outside the mount
         self.revision = 0  # counts up whenever a checkpoint would differ
+        self.written: set[int] = set()  # dirty nodes that we have written since the last `follow`
         self.watch: Callable[[int, Descriptor], bool] = lambda entry, folder: False
+        # Told of a version whose bytes may have changed.
+        self.on_distrust: Callable[[Attrs], None] = lambda attrs: None
 
     # Asking
 
@@ -160,6 +167,13 @@ class Tree:
         tables.fresh_until[entry] = math.nextafter(until, 0)  # a racing reader sees it move
         self.revision += 1
 
+    def follow(self, node: int, attrs: Attrs) -> None:
+        """New attributes for a dirty node. Another's change outdates the kernel's pages."""
+        if node not in self.written and self._tables.attrs(node).version != attrs.version:
+            self.notices.node(node)
+        self.written.discard(node)
+        self.update(node, attrs)
+
     def detach(self, entry: int, outside: bool = False) -> None:
         """The name no longer leads to its node, which retires unless another name still does."""
         tables = self._tables
@@ -169,15 +183,25 @@ class Tree:
         if stat.S_ISDIR(attrs.mode):
             if outside:
                 self.doubt_below(entry)
-        elif tables.node_entry[node] != entry:
-            return  # its own name's next check will tell
-        elif attrs.nlink > (1 if tables.node_flags[node] & DIRTY or outside else 0):
-            others = np.flatnonzero(tables.used(tables.entry_node, ENTRIES) == node)
-            if len(others):
-                tables.node_entry[node] = int(others[0])
-                self.doubt(int(others[0]))
-                return
+        elif attrs.nlink and tables.node_entry[node] != entry:
+            self.doubt(tables.node_entry[node])
+            return
+        # After a change of ours the link count is already the new one.
+        elif attrs.nlink > (1 if outside else 0) and (others := self._names_of(node)):
+            tables.node_entry[node] = others[0]
+            self.doubt(others[0])
+            return
         self.retire(node)
+
+    def supersede(self, node: int) -> None:
+        """The file has changed outside: open files keep this node, and its names get another."""
+        tables = self._tables
+        self.on_distrust(tables.attrs(node))
+        self.retire(node)
+        self.notices.node(node)
+        is_linked = tables.attrs(node).nlink > 1 and not stat.S_ISDIR(tables.modes[node])
+        for entry in self._names_of(node) if is_linked else [tables.node_entry[node]]:
+            self.notices.entry(entry)
 
     def retire(self, node: int) -> None:
         self._tables.node_flags[node] |= RETIRED
@@ -193,6 +217,7 @@ class Tree:
 
     def distrust_content(self, node: int) -> None:
         """The bytes may have changed although the attributes did not."""
+        self.on_distrust(self._tables.attrs(node))
         self._content.drop(node)
         self.notices.node(node)
 
@@ -210,25 +235,31 @@ class Tree:
         np.asarray(tables.node_flags)[np.asarray(tables.entry_node)[entries]] |= UNSURE
         self.revision += 1
 
+    def _names_of(self, node: int) -> list[int]:
+        tables = self._tables
+        return np.flatnonzero(tables.used(tables.entry_node, ENTRIES) == node).tolist()
+
     def _carries_on(self, entry: int, node: int, attrs: Attrs) -> bool:
         tables = self._tables
         known, flags = tables.attrs(node), tables.node_flags[node]
         if entry != ROOT and not self.is_same_file(known, attrs):
             return False
         if stat.S_ISDIR(attrs.mode):
-            if known.nlink and known[6:10:2] != attrs[6:10:2]:  # its mode or owner
+            if known.nlink and not grants_the_same(known, attrs):
                 self.doubt_below(entry)
                 self.notices.entry(entry)
             if known.version != attrs.version:
                 self.notices.node(node)
         elif tables.writers[node] and known.ino == attrs.ino:
             # Writers share one file, its locks and its mappings, so they keep one node.
-            if not flags & DIRTY and known.version != attrs.version:
+            if flags & DIRTY:
+                self.follow(node, attrs)
+            elif known.version != attrs.version:
                 self.changes += 1
                 self.soil(node)
                 self.notices.node(node)
         elif known.version != attrs.version or flags & DIRTY:
-            self.retire(node)
+            self.supersede(node)
             return False
         elif flags & RACY:
             self.distrust_content(node)
@@ -246,8 +277,7 @@ class Tree:
             return 0
         in_our_hands = tables.writers[node] or (attrs.nlink > 1 and node in self.claims)
         if not (in_our_hands or self.is_same_version(node, attrs)):
-            self.retire(node)
-            self.notices.node(node)
+            self.supersede(node)
             return 0
         if attrs.nlink == 1 or not tables.fresh_until[tables.node_entry[node]]:
             tables.node_entry[node] = entry

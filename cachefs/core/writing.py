@@ -16,18 +16,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cachefs import linux
+from cachefs.attrs import Attrs
 from cachefs.core.handles import READER, Handles
-from cachefs.core.tree import Tree, stale
+from cachefs.core.tree import Tree, grants_the_same, stale
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import Descriptor, Origin
 from cachefs.state.board import Count, Flag
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, RETIRED
+from cachefs.state.tables import DIRTY
 from cachefs.store.record import Buffer
 
 UTIME_NOW, UTIME_OMIT = (0, (1 << 30) - 1), (0, (1 << 30) - 2)
 
-_ECHO_S = 0.5  # how long inotify may take to report our own change
+# How long a busy machine may take to report our own change through inotify. Another's change in
+# that time still shows by its timestamps, whereas ours taken for another's would fail its readers.
+_ECHO_S = 5.0
 _MOST_ECHOES = 4096
 
 
@@ -69,7 +72,7 @@ class Writing:
             with tables.lock:
                 changed = not (tables.node_flags[node] & DIRTY or tree.is_same_version(node, attrs))
                 if changed and not tables.writers[node] and tables.open_count(node):
-                    tree.retire(node)  # its readers keep the version that they opened
+                    tree.supersede(node)
                     raise stale()
             handle = self._handles.add_writer(node, file, access)
             if changed:
@@ -78,30 +81,30 @@ class Writing:
                     tree.soil(node)
                     tree.update(node, attrs)
                 tree.notices.node(node)
-            return handle
+        # A late store must not undo a write. The feeder may be waiting for a page's lock, so this
+        # cannot be left to the first write, nor done under a claim that a read may need.
+        tree.notices.wait_for_feeder(node)
+        return handle
 
     def keeps_pages(self, node: int) -> bool:
         """Whether a new open may trust what the kernel has cached."""
         asked, sent = self._tables.node_notices
-        return asked[node] == sent[node]
+        # While we write, a change by others cannot be told from our own.
+        return asked[node] == sent[node] and not self._tables.node_flags[node] & DIRTY
 
     def write(
         self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller
     ) -> int:
-        fd = (file := self._soiled(node, handle)).fd
-        with acting_as(caller):  # for its quota, and so that set-uid bits are cleared
+        with self._rewriting(node, handle, caller) as file:
             # The kernel's idea of the end is stale if others append at the origin.
-            count = os.pwritev(fd, [data], offset, os.RWF_APPEND if append else 0)
-        del file
-        self.note_change(node)
+            count = os.pwritev(file.fd, [data], offset, os.RWF_APPEND if append else 0)
         self._board.count(Count.WRITTEN_BYTES, count)
         return count
 
     def fallocate(
         self, node: int, handle: int, mode: int, offset: int, length: int, caller: Caller
     ) -> None:
-        file = self._soiled(node, handle)
-        with acting_as(caller):
+        with self._rewriting(node, handle, caller) as file:
             linux.fallocate(file.fd, mode, offset, length)
 
     def flush(self, node: int, handle: int) -> None:
@@ -153,7 +156,6 @@ class Writing:
     @contextlib.contextmanager
     def keeping_content(self, node: int, file: Descriptor) -> Iterator[None]:
         """Around a change of ours that moves the ctime, not the bytes. Needs the node's claim."""
-        tables, tree = self._tables, self._tree
         before = self._origin.attrs(file)
         try:
             yield
@@ -163,45 +165,53 @@ class Writing:
                 after = self._origin.attrs(file)
             except OSError:  # a network filesystem may forget a file with its last name
                 after = before._replace(nlink=0)
-            with tables.lock:
-                known = tables.attrs(node)
-                if stat.S_ISDIR(after.mode):
-                    if known[6:10] != after[6:10]:
-                        tree.doubt_below(tables.node_entry[node])
-                elif not tables.node_flags[node] & DIRTY:
-                    if known.version != before.version or known.size != after.size:
-                        self._changed_outside(node)
-                    elif not after.mode & stat.S_IRUSR:
-                        tree.distrust_content(node)  # the origin decides who may open it
-                if not tables.node_flags[node] & RETIRED or known.size == after.size:
-                    tree.update(node, after)
+            with self._tables.lock:
+                self._learn(node, before, after)
 
-    def _changed_outside(self, node: int) -> None:
-        if self._tables.open_count(node) and not self._tables.writers[node]:
-            self._tree.retire(node)
-            self._tree.notices.entry(self._tables.node_entry[node])
-        self._tree.distrust_content(node)
+    def _learn(self, node: int, before: Attrs, after: Attrs) -> None:
+        tables, tree = self._tables, self._tree
+        known = tables.attrs(node)
+        if stat.S_ISDIR(after.mode):
+            if not grants_the_same(known, after):
+                tree.doubt_below(tables.node_entry[node])
+        elif not tables.node_flags[node] & DIRTY:
+            changed_outside = known.version != before.version or known.size != after.size
+            if changed_outside and tables.open_count(node) and not tables.writers[node]:
+                tree.supersede(node)
+                return  # under new attributes, its readers would be given the new bytes
+            # The origin decides who may open a file that its owner cannot read.
+            if changed_outside or not after.mode & stat.S_IRUSR:
+                tree.distrust_content(node)
+        tree.update(node, after)
 
     def _truncate(self, node: int, handle: int, size: int, caller: Caller) -> None:
         own = not handle & os.O_ACCMODE
         if own:
             handle = self.open(node, os.O_WRONLY, caller)
         try:
-            file = self._soiled(node, handle)
-            with acting_as(caller):
+            with self._rewriting(node, handle, caller) as file:
                 os.ftruncate(file.fd, size)
         finally:
             if own:
                 self.release(node, handle)
 
-    def _soiled(self, node: int, handle: int) -> Descriptor:
+    @contextlib.contextmanager
+    def _rewriting(self, node: int, handle: int, caller: Caller) -> Iterator[Descriptor]:
+        """Around a change to the bytes, made as the caller for its quota and to clear set-uid."""
         if handle == READER:
             raise OSError(errno.EBADF, "not open for writing")
         self.note_change(node)
         if not self._tables.node_flags[node] & DIRTY:
             with self._tree.claims.hold(node), self._tables.lock:
                 self._tree.soil(node)
-        return self._handles.writer(node, handle)
+        file = self._handles.writer(node, handle)
+        try:
+            self._tree.written.add(node)
+            with acting_as(caller):
+                yield file
+        finally:
+            self._tree.written.add(node)
+            self.note_change(node)
 
     def _close(self, node: int, handle: int) -> None:
         tables, tree = self._tables, self._tree
@@ -214,6 +224,7 @@ class Writing:
                 with tables.lock:
                     tree.update(node, attrs)
                     tables.node_flags[node] &= ~DIRTY
+                    tree.written.discard(node)
                 # Others may have written meanwhile, which our own writes would have masked.
                 tree.notices.node(node)
                 self.note_change(node)

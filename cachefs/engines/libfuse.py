@@ -10,6 +10,7 @@ import ctypes
 import errno
 import os
 import stat
+import threading
 from collections import Counter
 from typing import Any
 
@@ -37,8 +38,33 @@ except OSError:
     ) from None
 
 _ENCODING = "latin-1"  # one character a byte, so that every name passes unchanged
-_CAP_IOCTL_DIR = 1 << 11
-_UMASK_APPLIED = 0  # by the kernel, to the modes that libfuse passes on
+_CAP_DONT_MASK, _CAP_IOCTL_DIR = 1 << 6, 1 << 11
+
+
+class _Context(ctypes.Structure):
+    """libfuse's `fuse_context`, of which fusepy leaves out the last field."""
+
+    _fields_ = [*fuse.fuse_context._fields_, ("umask", fuse.c_mode_t)]
+
+
+class _Table(ctypes.Structure):
+    """libfuse's `fuse_operations`, to the end."""
+
+    _fields_ = [
+        *fuse.fuse_operations._fields_,
+        *((name, ctypes.c_void_p) for name in ("poll", "write_buf", "read_buf", "flock")),
+        (
+            "fallocate",
+            ctypes.CFUNCTYPE(
+                ctypes.c_int,
+                ctypes.c_char_p,
+                ctypes.c_int,
+                fuse.c_off_t,
+                fuse.c_off_t,
+                ctypes.POINTER(fuse.fuse_file_info),
+            ),
+        ),
+    ]
 
 
 class FusepyEngine:
@@ -55,6 +81,9 @@ class FusepyEngine:
         config = self._config
         source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
         options = dict.fromkeys(mount_options(config), True)
+        # A followed link turns from a link into its target, which only a lookup may report.
+        names_valid_s = 0 if config.follow_symlinks else min(SHORT_TIMEOUT_S, config.ttl_s)
+        fuse.fuse_operations = _Table
         _Binding(
             _Operations(core),
             os.fsencode(config.mountpoint).decode(_ENCODING),
@@ -67,7 +96,7 @@ class FusepyEngine:
             hard_remove=True,
             big_writes=True,
             nonempty=config.origin == config.mountpoint,
-            entry_timeout=min(SHORT_TIMEOUT_S, config.ttl_s),
+            entry_timeout=names_valid_s,
             attr_timeout=0,
             **options,
         )
@@ -77,10 +106,15 @@ class FusepyEngine:
 
 
 class _Binding(fuse.FUSE):
-    """Passes on what fusepy drops: the handshake, create's flags, and times as they were given."""
+    """Passes on what fusepy drops: the handshake, fallocate, and times as they were given."""
 
     def init(self, conn: int) -> None:
-        ctypes.cast(conn, ctypes.POINTER(ctypes.c_uint))[6] |= _CAP_IOCTL_DIR  # `want`
+        ctypes.cast(conn, ctypes.POINTER(ctypes.c_uint))[6] |= (
+            _CAP_DONT_MASK | _CAP_IOCTL_DIR
+        )  # want
+
+    def fallocate(self, path: bytes, mode: int, offset: int, length: int, info: Any) -> None:
+        self.operations("fallocate", mode, offset, length, info.contents)
 
     def utimens(self, path: bytes, times: Any) -> None:
         pairs = [(t.tv_sec, t.tv_nsec) for t in (times.contents.actime, times.contents.modtime)]
@@ -103,15 +137,17 @@ class _Operations:
         self._core, self._tables, self._files = core, core.state.tables, core.filesystem
         self._naming, self._writing = core.naming, core.writing
         self._hits = Hits(core.state, KEEPER_LANE)
-        # By libfuse's handle: the node, the core's handle, and the flags of the open.
-        self._open: dict[int, tuple[int, int, int]] = {}
+        self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the core's handle
+        self._new_links: dict[int, Found] = {}  # by thread, for the getattr that libfuse adds
         self._open_nodes: Counter[int] = Counter()
 
     def __call__(self, name: str, *arguments: Any) -> Any:
         try:
             return getattr(self, name)(*arguments)
         except OSError as error:
-            raise OSError(error.errno or errno.EIO, error.strerror) from None
+            # ENOSYS from the origin would make the kernel stop asking for good.
+            code = errno.EOPNOTSUPP if error.errno == errno.ENOSYS else error.errno
+            raise OSError(code or errno.EIO, error.strerror) from None
         except Exception:
             self._core.health.unforeseen()
             raise OSError(errno.EIO, "internal error") from None
@@ -123,10 +159,11 @@ class _Operations:
         if info and info.fh in self._open:
             node = self._open[info.fh][0]
             attrs = Attrs._make(self._files.getattr(node)[1])
-            if self._is_superseded(node):
+            if path and self._is_superseded(node):
                 raise stale()  # its size would become the path's, for every open file
         else:
-            attrs = Attrs._make(self._found(path)[1])
+            found = self._new_links.pop(threading.get_ident(), None) or self._found(path)
+            attrs = Attrs._make(found[1])
         fields = {
             f"st_{name.removesuffix('_ns')}": value for name, value in attrs._asdict().items()
         }
@@ -137,6 +174,8 @@ class _Operations:
 
     def open(self, path: str, info: Any) -> None:
         node, caller = self._node(path), _caller()
+        if not stat.S_ISREG(self._tables.modes[node]):
+            raise stale()  # the kernel still takes it for the file that it replaced
         with self._tables.lock:
             if info.flags & os.O_ACCMODE != os.O_WRONLY:
                 self._hits.note(node, 0, caller.pid, caller.uid)
@@ -145,13 +184,13 @@ class _Operations:
 
     def create(self, path: str, mode: int, info: Any) -> None:
         found, handle = self._naming.create(
-            *self._split(path), info.flags, mode, _UMASK_APPLIED, _caller()
+            *self._split(path), info.flags, mode, _umask(), _caller()
         )
         self._opened(info, found[0], handle)
 
     def read(self, path: str | None, size: int, offset: int, info: Any) -> bytes:
         node = self._open[info.fh][0]
-        if self._is_superseded(node):
+        if path and self._is_superseded(node):
             raise stale()  # its pages would be taken for the new version's
         tables = self._tables
         with tables.lock:
@@ -160,22 +199,24 @@ class _Operations:
         return self._core.reading.read(node, offset, size)
 
     def write(self, path: str | None, data: bytes, offset: int, info: Any) -> int:
-        node, handle, flags = self._open[info.fh]
-        append = bool(flags & os.O_APPEND and not info.writepage)
-        return self._writing.write(node, handle, offset, data, append, _caller())
+        append = bool(info.flags & os.O_APPEND and not info.writepage)
+        return self._writing.write(*self._open[info.fh], offset, data, append, _caller())
+
+    def fallocate(self, mode: int, offset: int, length: int, info: Any) -> None:
+        self._writing.fallocate(*self._open[info.fh], mode, offset, length, _caller())
 
     def truncate(self, path: str | None, size: int, info: Any = None) -> None:
-        node, handle = self._open[info.fh][:2] if info else (self._node(path), READER)
+        node, handle = self._open[info.fh] if info else (self._node(path), READER)
         self._writing.setattr(node, handle, Edit(size=size), _caller())
 
     def flush(self, path: str | None, info: Any) -> None:
-        self._writing.flush(*self._open[info.fh][:2])
+        self._writing.flush(*self._open[info.fh])
 
     def fsync(self, path: str | None, data_only: int, info: Any) -> None:
-        self._writing.fsync(*self._open[info.fh][:2], bool(data_only))
+        self._writing.fsync(*self._open[info.fh], bool(data_only))
 
     def release(self, path: str | None, info: Any) -> None:
-        node, handle, _ = self._open.pop(info.fh)
+        node, handle = self._open.pop(info.fh)
         with self._tables.lock:
             self._open_nodes -= Counter([node])
         self._files.release(node, handle)
@@ -199,13 +240,14 @@ class _Operations:
         return self._core.commands.frame(handle, _caller(), frame)
 
     def mkdir(self, path: str, mode: int) -> None:
-        self._naming.mkdir(*self._split(path), mode, _UMASK_APPLIED, _caller())
+        self._naming.mkdir(*self._split(path), mode, _umask(), _caller())
 
     def mknod(self, path: str, mode: int, device: int) -> None:
-        self._naming.mknod(*self._split(path), mode, device, _UMASK_APPLIED, _caller())
+        self._naming.mknod(*self._split(path), mode, device, _umask(), _caller())
 
     def symlink(self, path: str, target: str) -> None:
-        self._naming.symlink(*self._split(path), target.encode(_ENCODING), _caller())
+        found = self._naming.symlink(*self._split(path), target.encode(_ENCODING), _caller())
+        self._new_links[threading.get_ident()] = found
 
     def link(self, path: str, existing: str) -> None:
         self._naming.link(self._node(existing), *self._split(path), _caller())
@@ -252,7 +294,7 @@ class _Operations:
 
     def _opened(self, info: Any, node: int, handle: int) -> None:
         info.fh = new_handle()
-        self._open[info.fh] = node, handle, info.flags
+        self._open[info.fh] = node, handle
         entries = self._tables.node_entry
         with self._tables.lock:
             self._open_nodes[node] += 1
@@ -288,3 +330,7 @@ class _Operations:
 
 def _caller() -> Caller:
     return Caller(*fuse.fuse_get_context())
+
+
+def _umask() -> int:
+    return ctypes.cast(fuse._libfuse.fuse_get_context(), ctypes.POINTER(_Context)).contents.umask

@@ -181,7 +181,7 @@ class Handlers:
 
     def _on_symlink(self, r: Request) -> bytes:
         name, target, _ = r.strings()
-        return self._entry(self._naming.symlink(r.node, name, target, r.caller))
+        return abi.entry_out(self._naming.symlink(r.node, name, target, r.caller))
 
     def _on_link(self, r: Request) -> bytes:
         return self._entry(self._naming.link(r.handle, r.node, r.strings(8)[0], r.caller))
