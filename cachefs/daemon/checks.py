@@ -15,7 +15,7 @@ import cachefs
 from cachefs import linux
 from cachefs.channel import below, list_mounts
 from cachefs.config import MountConfig
-from cachefs.daemon.unmount import clear_if_dead
+from cachefs.daemon.unmount import is_dead, unmount
 from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
 from cachefs.origin.folder import Descriptor, is_empty
@@ -45,15 +45,20 @@ class Prepared(NamedTuple):
 
 def prepare(config: MountConfig) -> Prepared:
     require_fuse(config)
-    clear_if_dead(config.mountpoint)
     origin, mountpoint = os.path.realpath(config.origin), os.path.realpath(config.mountpoint)
     config = dataclasses.replace(config, origin=origin, mountpoint=mountpoint)
     config = dataclasses.replace(config, cache_dir=os.path.realpath(config.cache_path))
+    dead = is_dead(mountpoint)
+    if dead and origin == mountpoint:
+        unmount(mountpoint, lazy=True)
     origin_fd, root = _open_origin(origin)
     _check_layout(config)
-    _check_mountpoint(config)
+    if not dead:
+        _check_mountpoint(config)
     found = _label(config, origin_fd, root)
     _claim_cache(config.cache_path)
+    if dead and origin != mountpoint:  # last, so that a refusal leaves jobs no empty folder
+        unmount(mountpoint, lazy=True)
     made = not os.path.isdir(mountpoint)
     try:
         os.makedirs(mountpoint, exist_ok=True)

@@ -48,10 +48,9 @@ def unmount(mountpoint: str, lazy: bool) -> None:
         select.select([daemon], [], [], _EXIT_PATIENCE_S)
 
 
-def clear_if_dead(mountpoint: str) -> None:
+def is_dead(mountpoint: str) -> bool:
     mount = _find(mountpoint)
-    if mount and _daemon_pids(mount.mountpoint) == []:
-        unmount(mount.mountpoint, lazy=True)
+    return mount is not None and _daemon_pids(mount.mountpoint) == []
 
 
 def _find(mountpoint: str) -> Mount | None:
