@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes.util
+import errno
 import os
 import re
 import shutil
@@ -104,6 +105,8 @@ def try_a_mount() -> Finding:
         except subprocess.CalledProcessError as error:
             message = os.fsdecode(error.stderr).strip().rpartition("\n")[2]
             cause, _, remedy = message.removeprefix("cachefs: ").partition("; ")
+            if os.strerror(errno.EPERM) in cause:  # the folder is ours, so a sandbox is refusing
+                remedy = "mount outside this container or sandbox, and bind the mount into it"
             return Finding("FUSE", "fail", f"a trial mount failed: {cause}", remedy)
         except (OSError, subprocess.TimeoutExpired) as error:
             cause = error.strerror or "" if isinstance(error, OSError) else "it took too long"
