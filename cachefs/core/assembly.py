@@ -77,6 +77,7 @@ class Core:
         except STORE_ERRORS as error:
             health.store_failed("cache disk", error)
         if self.shared:
+            self.tree.on_distrust = self.shared.distrust
             self.shared.start()
         if not flags[Flag.LOADED]:
             self.tree.check(ROOT)

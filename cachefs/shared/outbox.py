@@ -79,15 +79,15 @@ class Outbox:
 
     def _send(self, server: Server, offers: dict[Entry, _Offer]) -> Callable[[], None]:
         is_outdated = time.monotonic() - server.probed_at > _ROOM_KNOWN_FOR_S
-        if is_outdated or server.room_bytes < _BATCH_BYTES:
+        if is_outdated or server.room_bytes - server.booked_bytes < 2 * _BATCH_BYTES:
             server.probe()()
         commands: list[tuple[Command, int]] = []  # each with the file data that it carries
         for entry, (data, replaces) in offers.items():
             if replaces:
                 commands.append((("DEL", entry.key), 0))
-            if server.room_bytes > 0:
+            if server.booked_bytes < server.room_bytes:
                 record = entry.encode(self._codec, data)
-                server.room_bytes -= len(record) * _ALLOCATOR_FACTOR + _ENTRY_BYTES
+                server.booked_bytes += len(record) * _ALLOCATOR_FACTOR + _ENTRY_BYTES
                 commands.append((("SET", entry.key, record, "EX", LIFETIME_S), len(data)))
         pending = server.send([command for command, _ in commands], sum(n for _, n in commands))
 

@@ -49,7 +49,8 @@ class Server:
         self.is_up = False
         self.trouble = ""  # why it is down
         self.is_read_only = False
-        self.room_bytes = math.inf
+        self.room_bytes = math.inf  # at the last probe
+        self.booked_bytes = 0.0  # what this machine has taken of that since, at most
         self.probed_at = self.probe_at = 0.0
         self._rest_s = self._up_since = 0.0
         self._bytes_under_way = 0
@@ -88,7 +89,7 @@ class Server:
                 with self._lock:
                     self.probed_at = now = time.monotonic()
                     self.probe_at = now + _PROBE_EVERY_S
-                    self.room_bytes = _room_bytes(replies[0])
+                    self.room_bytes, self.booked_bytes = _room_bytes(replies[0]), 0
                     if not self.is_up:
                         self.is_up, self.is_read_only, self._up_since = True, False, now
 
