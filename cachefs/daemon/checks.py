@@ -20,6 +20,7 @@ from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
 from cachefs.origin.folder import Descriptor, is_empty
 from cachefs.service.logs import LOG_NAME
+from cachefs.shared.admission import admit_shared
 from cachefs.store import folder, label, metadata, snapshot
 from cachefs.store.label import Label
 from cachefs.store.segments import SEGMENT_NAME
@@ -55,6 +56,7 @@ def prepare(config: MountConfig) -> Prepared:
     _check_layout(config)
     if not dead:
         _check_mountpoint(config)
+    config = admit_shared(config, origin_fd)
     found = _label(config, origin_fd, root)
     _claim_cache(config.cache_path)
     if dead and origin != mountpoint:  # last, so that a refusal leaves jobs no empty folder
