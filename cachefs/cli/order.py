@@ -44,7 +44,7 @@ def order(
 
     \b
     Example:
-      cachefs order train.txt --seed 0 --epoch 3 --world-size 8 --rank 0 --rank 1 | cachefs warm -
+      cachefs order train.txt --epoch 3 --world-size 8 --rank 0 | cachefs warm -
     """
     from cachefs.order import distributed_order
 

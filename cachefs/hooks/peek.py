@@ -89,7 +89,8 @@ def _dealt(
     for start in range(taken - width, max(taken - width * shards, 0) - 1, -width):
         if as_indices(items[start : start + width]) == batch:
             if shards == 1:
-                return items[start:]
+                # A copy touches every item, and so every page shared with the forked workers.
+                return items[start:] if start else items
             runs = range(start, len(items), width * shards)
             return [item for run in runs for item in items[run : run + width]]
     return None
