@@ -30,6 +30,11 @@ class Count(enum.IntEnum):
     ORIGIN_WAIT_US = enum.auto()
     WRITTEN_BYTES = enum.auto()
     EVICTED_BYTES = enum.auto()
+    SHARED_HITS = enum.auto()
+    SHARED_MISSES = enum.auto()
+    SHARED_READ_BYTES = enum.auto()
+    SHARED_OFFERED_BYTES = enum.auto()
+    SHARED_ERRORS = enum.auto()
     ORIGIN_ERRORS = enum.auto()
     CHECKSUM_ERRORS = enum.auto()
     STORE_ERRORS = enum.auto()
@@ -45,6 +50,8 @@ class Flag(enum.IntEnum):
     FEEDING = enum.auto()  # the node whose pages the feeder is storing
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
+    LONE_THREAD = enum.auto()  # the thread that opened last
+    LONE_OPENS = enum.auto()  # and how many opens in a row were its own
 
 
 # `block` is 0 for an open, else the row of a larger file's block that was read.
@@ -81,7 +88,7 @@ class Board:
         self.trails = [arena.column("B", TRAIL_EVENTS * EVENT.size) for _ in range(lanes)]
         self.trail_ends = [arena.column("q", 1) for _ in range(lanes)]
         self.watched_folders = arena.column("I", _MOST_WATCHES)  # inotify's number -> entry
-        self.trail_bell, self.notice_bell = Bell(), Bell()
+        self.trail_bell, self.notice_bell, self.companion_bell = Bell(), Bell(), Bell()
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each
         os.set_blocking(self.feed_in, False)
 

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import mmap
 import os
+import select
 import socket
 import subprocess
 
@@ -36,6 +37,18 @@ def clone(fd: int) -> int:
         except OSError:
             os.close(copy)
     return os.dup(fd)
+
+
+def poller(fd: int) -> select.epoll:
+    """What a server waits on. A request wakes the first of them, in order of making, that is free.
+
+    Blocking reads would wake the servers in turn. This way one does most of the work, with warm
+    caches, and the others step in while it waits for the SSD.
+    """
+    os.set_blocking(fd, False)
+    waiter = select.epoll()
+    waiter.register(fd, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+    return waiter
 
 
 def _mount_as_root(config: MountConfig) -> int:

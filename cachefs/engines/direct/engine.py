@@ -22,6 +22,7 @@ class DirectEngine:
     def __init__(self, config: MountConfig) -> None:
         # A server blocks while the SSD reads, so a few more than a quarter of the cores keep up.
         self._servers = config.servers or min(max(len(os.sched_getaffinity(0)) // 4, 3), 8)
+        self._servers += 1  # the companion
         self._config = config
         self.roles = {KEEPER_LANE: "keeper", FEEDER_LANE: "feeder"}
         self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(self._servers))
@@ -29,6 +30,7 @@ class DirectEngine:
     def mount(self) -> None:
         self._fd = connection.mount(self._config)
         self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
+        self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
 
     def keep(self, core: Core) -> None:
         Relay(core, self._slots).start()
@@ -42,4 +44,5 @@ class DirectEngine:
                 os.close(fd)
             Feeder(state, self._fd).run()
         else:
-            Server(state, self._slots, lane - FIRST_SERVER_LANE).serve()
+            number = lane - FIRST_SERVER_LANE
+            Server(state, self._slots, number).serve(self._pollers[number])

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import logging
 import mmap
 import os
+import select
 import time
+from collections.abc import Callable
 
 from cachefs.core.hits import Hits
-from cachefs.engines.direct import abi
+from cachefs.engines.direct import abi, companion
 from cachefs.engines.direct.abi import GETATTR, IOCTL, LOOKUP, OPEN, READ, RELEASE
 from cachefs.engines.direct.slots import (
     FILLING,
@@ -30,8 +33,11 @@ from cachefs.state.tables import NO_XATTRS
 
 log = logging.getLogger(__name__)
 
+COMPANION = 0  # the first server to be woken, whenever it is waiting
+
 _BODY = abi.IN_HEADER.size
 _OPENED = abi.OPEN_OUT.pack(0, abi.FOPEN_KEEP_CACHE | abi.FOPEN_NOFLUSH)
+_SMALL_READ_BYTES = 256 << 10
 _FREE = bytes([FREE])
 _UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
 
@@ -40,13 +46,13 @@ class Server:
     def __init__(self, state: MountState, slots: Slots, number: int) -> None:
         lane = FIRST_SERVER_LANE + number
         self._tables, self._slots, self._number = state.tables, slots, number
-        self._counters = state.board.counters[lane]
+        self._board, self._counters = state.board, state.board.counters[lane]
         self._fd = slots.server_fds[number]
         self._hits = Hits(state, lane)
         self._intake = slots.request(slots.intake(number))
         self._own_slots = range(number * SLOTS_PER_SERVER, (number + 1) * SLOTS_PER_SERVER)
 
-    def serve(self) -> None:
+    def serve(self, poller: select.epoll) -> None:
         """Returns when the filesystem has been unmounted."""
         # A process that is killed during a page fault inside the kernel's copy fails the request.
         self._intake[:: mmap.PAGESIZE] = self._intake[:: mmap.PAGESIZE].tobytes()
@@ -55,8 +61,15 @@ class Server:
             self._resume()
         self._slots.attempts[self._slots.intake(self._number)] = 0
         fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self._handle
+        wait = poller.poll
+        patience_s: Callable[[], float | None] = functools.partial(
+            companion.backstop_s, self._board
+        )
+        if self._number == COMPANION:
+            patience_s = companion.Companion(self._board).wait_until_wanted
         while True:
             length[0] = 0
+            wait(patience_s(), 1)
             try:
                 readv(fd, buffers)
             except OSError as error:
@@ -86,6 +99,7 @@ class Server:
             access = request[_BODY] & os.O_ACCMODE
             if access != os.O_WRONLY:
                 hits.note(node, 0, pid, uid)
+                companion.note_open(self._board, pid)
             if access == os.O_RDONLY and hits.open(node):
                 body = _OPENED
         elif opcode == RELEASE:
@@ -93,6 +107,8 @@ class Server:
                 body = b""
         elif opcode == READ:
             _, offset, size = abi.READ_IN.unpack_from(request, _BODY)
+            if size > _SMALL_READ_BYTES:
+                companion.dismiss(self._board)
             parts = hits.read(node, offset, size, pid)
             if parts is not None:
                 header = abi.OUT_HEADER.pack(16 + sum(map(len, parts)), 0, unique)
