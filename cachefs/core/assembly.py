@@ -101,4 +101,4 @@ def _shared_tier(state: MountState, origin: Origin, health: Health) -> SharedTie
         return None
     from cachefs.shared.tier import SharedTier  # needs redis-py, which is optional
 
-    return SharedTier(state.config, origin, health)
+    return SharedTier(state.config, origin, state.board, health)

@@ -167,7 +167,13 @@ class Fetcher:
                 pass
             if not tables.node_flags[node] & (RETIRED | DIRTY):
                 self._handles.let_go(node)
-                if not self._tree.recheck(tables.node_entry[node]):
+                is_gone = not self._tree.recheck(tables.node_entry[node])
+                # A file that this mount moved has a new name, and one that it unlinked is held.
+                if (
+                    is_gone
+                    and tables.node_flags[node] & RETIRED
+                    and not self._handles.readable(node)
+                ):
                     raise OSError(errno.ENOENT, "deleted outside the mount")
             if tables.node_flags[node] & DIRTY:
                 raise Written

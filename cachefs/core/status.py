@@ -45,7 +45,7 @@ def status(core: Core, caller: Caller | None = None) -> dict[str, Any]:
     cached = (np.asarray(tables.sizes)[:nodes] == 0) & (np.asarray(tables.node_stamp)[:nodes] != 0)
     owners = np.asarray(tables.block_node)[: len(stored)][stored]
     cached[owners[owners < nodes]] = True
-    pinned = np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES))
+    pinned = np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES) != 0)
     return {
         "origin": config.origin,
         "mountpoint": config.mountpoint,

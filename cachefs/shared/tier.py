@@ -11,7 +11,6 @@ import functools
 import os
 import threading
 import time
-from collections import Counter
 from typing import Any, NamedTuple
 
 from cachefs.attrs import Attrs
@@ -24,13 +23,20 @@ from cachefs.shared.entry import Entry
 from cachefs.shared.outbox import Outbox
 from cachefs.shared.server import Command
 from cachefs.shared.url import parse_url
+from cachefs.state.board import Board, Count
 from cachefs.store.record import Codec, DamagedError
 
 _CLAIM_MS = 1000
 _CLAIM_BYTES = 8  # shorter than any record
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
 _MOST_DISTRUSTED = 1 << 16
-_COUNTS = ("hits", "misses", "read_bytes", "offered_bytes", "errors")
+_COUNTS = {
+    "hits": Count.SHARED_HITS,
+    "misses": Count.SHARED_MISSES,
+    "read_bytes": Count.SHARED_READ_BYTES,
+    "offered_bytes": Count.SHARED_OFFERED_BYTES,
+    "errors": Count.SHARED_ERRORS,
+}
 
 
 class Answer(NamedTuple):
@@ -44,17 +50,16 @@ class _Decoders(threading.local):
 
 
 class SharedTier:
-    def __init__(self, config: MountConfig, origin: Origin, health: Health) -> None:
+    def __init__(self, config: MountConfig, origin: Origin, board: Board, health: Health) -> None:
         assert config.shared_url and config.shared_dataset, "see `admit_shared`"
         endpoint = parse_url(config.shared_url)
         self._url, self._dataset = endpoint.public_url, config.shared_dataset
         self._kind = dataset.kind_of(self._dataset)
-        self._origin, self._health = origin, health
-        self._counts: Counter[str] = Counter()
+        self._origin, self._board, self._health = origin, board, health
         self._distrusted: dict[object, None] = {}  # oldest first
         self._lock = threading.Lock()
-        self._cluster = Cluster(endpoint, functools.partial(self._count, "errors"))
-        on_sent = functools.partial(self._count, "offered_bytes")
+        self._cluster = Cluster(endpoint, functools.partial(board.count, Count.SHARED_ERRORS))
+        on_sent = functools.partial(board.count, Count.SHARED_OFFERED_BYTES)
         self._outbox = Outbox(self._cluster, config.compress, on_sent)
         self._claim = os.urandom(_CLAIM_BYTES)
         self._decoders = _Decoders()
@@ -100,7 +105,7 @@ class SharedTier:
             value = self._get_or_claim(entry)
         answer = self._answer(entry, value)
         if answer.data is None and not answer.is_damaged:
-            self._count("misses")
+            self._board.count(Count.SHARED_MISSES)
         return answer
 
     def get_many(self, entries: list[Entry]) -> dict[Entry, Answer]:
@@ -138,7 +143,7 @@ class SharedTier:
             "url": self._url,
             "dataset": self._dataset,
             "state": "full" if is_full else "up" if working else "down",
-            **{name: self._counts[name] for name in _COUNTS},
+            **{name: self._board.total(counter) for name, counter in _COUNTS.items()},
         }
 
     def _get_or_claim(self, entry: Entry) -> object:
@@ -161,20 +166,16 @@ class SharedTier:
         try:
             data = entry.decode(self._decoders.codec, value)
         except DamagedError:
-            self._count("errors")
+            self._board.count(Count.SHARED_ERRORS)
             self._health.warn(
                 "shared damage",
                 "damaged data came from the shared cache and was fetched from the origin instead; "
                 "check the server's memory and the network",
             )
             return Answer(is_damaged=True)
-        self._count("hits")
-        self._count("read_bytes", len(data))
+        self._board.count(Count.SHARED_HITS)
+        self._board.count(Count.SHARED_READ_BYTES, len(data))
         return Answer(data)
-
-    def _count(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self._counts[name] += amount
 
     def _tend(self) -> None:
         self._cluster.wait_for_work()

@@ -1,0 +1,142 @@
+"""Debian's redis-server on loopback, and a proxy that makes it misbehave."""
+
+import contextlib
+import socket
+import subprocess
+import threading
+import time
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.harness import eventually
+
+# For tests that count hits, which a time-out on a crowded machine would turn into misses.
+PATIENT = "socket_timeout=10"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Redis:
+    """Listens on a port and on a unix socket, through which `admin` speaks."""
+
+    def __init__(self, folder, *options, password=None, tls=False):
+        folder.mkdir()
+        self.folder, self.options, self.password = folder, options, password
+        self.port, self.socket = free_port(), folder / "s"
+        self.ports = ("--port", "0", "--tls-port", self.port) if tls else ("--port", self.port)
+        self.admin = redis.Redis(
+            unix_socket_path=str(self.socket),
+            password=password,
+            protocol=2,
+            retry=Retry(NoBackoff(), 1),
+        )
+        self.start()
+
+    @property
+    def url(self):
+        return f"redis://127.0.0.1:{self.port}?{PATIENT}"
+
+    def start(self):
+        options = [
+            *("--bind", "127.0.0.1", *self.ports, "--unixsocket", self.socket),
+            *("--save", "", "--logfile", "log", "--requirepass", self.password or ""),
+            *self.options,
+        ]
+        self.process = subprocess.Popen(["redis-server", *map(str, options)], cwd=self.folder)
+        eventually(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.admin.close()
+
+    def blocks(self):
+        """The keys that hold a block rather than a claim."""
+        return sorted(key for key in self.admin.scan_iter(count=1000) if self.admin.ttl(key) > 60)
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        with contextlib.suppress(redis.ConnectionError):
+            return self.admin.ping()
+
+
+def form_cluster(start, *options):
+    """Three primaries. `start(*options)` gives a Redis."""
+    buses = [free_port() for _ in range(3)]
+    members = [start("--cluster-enabled", "yes", "--cluster-port", b, *options) for b in buses]
+    for number, member in enumerate(members):
+        command = member.admin.execute_command
+        command("CLUSTER", "ADDSLOTSRANGE", number * 16384 // 3, (number + 1) * 16384 // 3 - 1)
+        command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+    for number, member in enumerate(members):
+        member.admin.execute_command(
+            "CLUSTER", "MEET", "127.0.0.1", members[number - 1].port, buses[number - 1]
+        )
+    for member in members:
+        eventually(lambda m=member: b"state:ok" in m.admin.execute_command("CLUSTER", "INFO"), 30)
+    return members
+
+
+class Proxy:
+    """Passes each piece of a server's replies through `tamper`, which returns pieces to send."""
+
+    def __init__(self, server):
+        self._target = ("127.0.0.1", server.port)
+        self._sockets = [socket.create_server(("127.0.0.1", 0))]
+        self.url = f"redis://127.0.0.1:{self._sockets[0].getsockname()[1]}"
+        self.requests = []
+        self.heal()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def heal(self):
+        self.tamper = lambda piece: [piece]
+
+    def stall(self):
+        self.tamper = lambda piece: []
+
+    def trickle(self):
+        """Slowly, yet never so slowly that a socket times out."""
+
+        def tamper(piece):
+            for place in range(len(piece)):
+                if self.tamper is tamper:
+                    time.sleep(0.02)
+                yield piece[place : place + 1]
+
+        self.tamper = tamper
+
+    def close(self):
+        for each in self._sockets:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client = self._sockets[0].accept()[0]
+                server = socket.create_connection(self._target)
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.append(each)
+                for route in ((client, server, self._note), (server, client, self._alter)):
+                    threading.Thread(target=self._pump, args=route, daemon=True).start()
+
+    def _note(self, piece):
+        self.requests.append(piece)
+        return [piece]
+
+    def _alter(self, piece):
+        return self.tamper(piece)
+
+    def _pump(self, source, sink, change):
+        with contextlib.suppress(OSError):
+            while piece := source.recv(1 << 20):
+                for part in change(piece):
+                    sink.sendall(part)
+            sink.shutdown(socket.SHUT_WR)
