@@ -198,7 +198,6 @@ class Commands:
         draft.detached = bool(fields.get("detach"))
         with outlook.lock:
             outlook.follower.seal(draft.plan)
-            draft.plan.reindex()
         self._announce(draft)
         return {}
 

@@ -1,8 +1,8 @@
 """`warm`: checks every file of a plan against the origin, and stores as much of its head as fits.
 
-A fill takes free space and whatever no plan needs. From blocks that a plan does need it takes only
-the look-ahead's window, and a fair share from other readers' plans: pushing out what this epoch
-or the next will read anyway would just mean fetching that again.
+A fill takes free space, whatever no plan needs, and a fair share from other readers' plans. It
+takes nothing from its own reader's earlier epochs: pushing out what is read sooner would just mean
+fetching that again. What it leaves is the look-ahead's.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from cachefs.core.crew import Backlog
 from cachefs.core.paths import MISSING, OUTSIDE, Paths
 from cachefs.plan.plan import Plan
-from cachefs.plan.policy import WINDOW_SHARE
 
 if TYPE_CHECKING:
     from cachefs.core.assembly import Core
@@ -44,6 +43,7 @@ class Fill:
         self._unfinished: dict[int, int] = {}  # node -> its blocks still on their way
         self._began_at = time.monotonic()
         self._position = 0
+        self._stored_to = 0  # the length of the head that fitted
         self._granted_bytes = self._head_bytes = 0
         self._is_full = False
         threading.Thread(target=self._run, name="fill", daemon=True).start()
@@ -81,10 +81,11 @@ class Fill:
         core, plan = self._core, self.plan
         try:
             while not self.cancelled:
-                self._grown.clear()
-                sealed, stop = plan.sealed, self._position + core.prefetcher.batch_files
-                if stop > len(plan) and core.prefetcher.pace.has_arm:
+                stop = self._position + core.prefetcher.batch_files
+                if core.prefetcher.pace.has_arm and self._position < len(plan):
                     self._wait_for_the_list(stop)
+                self._grown.clear()
+                sealed = plan.sealed or self.cancelled
                 if self._position < len(plan):
                     self._take(min(stop, len(plan)))
                 elif sealed:
@@ -93,6 +94,9 @@ class Fill:
                     self._caught_up.set()
                     self._grown.wait()
             self._backlog.wait()
+            with core.outlook.lock:
+                if plan.paused and not self.cancelled:
+                    plan.paused, plan.fetched_to = False, self._stored_to
             core.tree.notices.wait_until_sent()
             core.save()
         except Exception:
@@ -109,6 +113,8 @@ class Fill:
         for position, (entry, found) in enumerate(zip(listed, resolved, strict=True), start):
             if node := self._file_node(position, entry, found):
                 self._choose(node, chosen)
+            if not self._is_full:
+                self._stored_to = position + 1
         self._hand_over(chosen)
         self._position = stop
         self._backlog.wait(min(_QUEUED_BLOCKS, prefetcher.batch_files // 2))
@@ -177,13 +183,15 @@ class Fill:
         self._wait_for_the_list(math.inf)  # or its later files would look unwanted
         self._backlog.wait()
         core.content.flush()  # now compression has had its say
-        unstored = core.prefetcher.unstored_bytes
+        capacity, unstored = core.space.capacity_bytes, core.prefetcher.unstored_bytes
         with outlook.lock:
             earlier = outlook.follower.predecessors(plan)
             live = sum(other.is_live for other in outlook.follower.plans)
             spare = outlook.spare_bytes(capacity, math.inf) - unstored
-        window = int(capacity * WINDOW_SHARE / max(live - 1, 1)) - self._head_bytes
-        if earlier or live < 2:
+        if earlier:
+            return spare
+        window = outlook.window(capacity)[1] - self._head_bytes
+        if live < 2:
             return max(spare, window)
         return max(spare, window, capacity // live - outlook.stored_bytes(plan.files) - unstored)
 

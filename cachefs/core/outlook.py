@@ -21,6 +21,7 @@ from cachefs.store.segments import disk_bytes
 
 _SIZE_SAMPLE = 256
 _MOST_UNREAD_BATCHES = 1 << 14
+_MOST_READ_EARLY = 1 << 14
 _ASSUMED_FILE_BYTES = 1 << 20
 
 
@@ -34,6 +35,8 @@ class Outlook:
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
+        self._pinned_bytes = 0  # as of the last ranking
+        self._read_early: set[int] = set()  # blocks that were read on their way to the store
 
     @property
     def lost_events(self) -> int:
@@ -56,7 +59,7 @@ class Outlook:
                     self._trail.lost += len(opens)
             nodes = opens["node"]
             entries = np.asarray(tables.node_entry)[nodes].tolist()
-            predicted = np.full(len(events), self.stray_share() < 0.5)
+            predicted = np.full(len(events), self.follower.stray_share < 0.5)
             predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
@@ -66,19 +69,26 @@ class Outlook:
             blocks[is_open] = np.where(small, np.asarray(tables.node_data)[nodes], 0)
             stored = np.asarray(tables.block_segment)[blocks] != 0
             self._policy.touch(blocks[stored], predicted[stored])
+            if len(self._read_early) > _MOST_READ_EARLY:  # the store takes nothing
+                self._read_early.clear()
+            self._read_early.update(blocks[~stored & ~is_open].tolist())
 
     def admit(self, blocks: np.ndarray, demanded: np.ndarray) -> None:
         with self.lock:
+            early = self._read_early.intersection(blocks.tolist())
+            self._read_early -= early
+            read = blocks[demanded | np.isin(blocks, list(early))]
             self._policy.admit(blocks)
-            self._policy.touch(blocks[demanded], np.zeros(demanded.sum(), bool))
+            self._policy.touch(read, np.zeros(len(read), bool))
 
     def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
         with self.lock:
             self.catch_up()
-            held = self._holdings()
-            places = self._policy.victims(held, self._pressure(capacity_bytes), wanted_bytes)
+            held, pressure = self._holdings(), self._pressure(capacity_bytes)
+            places = self._policy.victims(held, pressure, wanted_bytes)
             if not pins_too:
                 places = places[~held.pinned[places] | held.dead[places]]
+            self.follower.reopen(held.next_use[places].min(initial=np.inf), int(pressure.soon))
             return held.blocks[places]
 
     def spare_bytes(self, capacity_bytes: int, horizon: float) -> int:
@@ -87,17 +97,14 @@ class Outlook:
                 self._holdings(), self._pressure(capacity_bytes), horizon
             )
 
-    def stray_share(self) -> float:
-        follower = self.follower
-        return 1 - follower.recent_predicted / follower.recent_opens if follower.recent_opens else 0
-
     def window(self, capacity_bytes: int) -> tuple[int, int]:
         """How far ahead each reader's plan is fetched come what may, in files and in bytes."""
         with self.lock:
             live = [plan for plan in self.follower.plans if plan.is_live]
             sharing = [plan for plan in live if plan.state == FOLLOWING] or live
             near = [plan.files[plan.rear : plan.rear + _SIZE_SAMPLE] for plan in sharing]
-        window_bytes = int(capacity_bytes * WINDOW_SHARE / max(len(sharing), 1))
+        unpinned_bytes = max(capacity_bytes - self._pinned_bytes, 0)
+        window_bytes = int(unpinned_bytes * WINDOW_SHARE / max(len(sharing), 1))
         file_bytes = self.mean_bytes(np.concatenate(near)) if near else _ASSUMED_FILE_BYTES
         return max(2, window_bytes // file_bytes), window_bytes
 
@@ -122,14 +129,17 @@ class Outlook:
         nodes = np.asarray(tables.block_node)[blocks]
         entries = np.asarray(tables.node_entry)[nodes]
         is_open = tables.are_open(nodes)
+        sizes = np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64)))
+        pinned = np.asarray(tables.entry_pinned)[entries] != 0
+        self._pinned_bytes = int(sizes[pinned].sum())
         return Holdings(
             blocks=blocks,
-            sizes=np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))),
+            sizes=sizes,
             next_use=self.follower.next_use(tables.counts[ENTRIES])[entries],
-            pinned=np.asarray(tables.entry_pinned)[entries] != 0,
+            pinned=pinned,
             dead=(np.asarray(tables.node_flags)[nodes] & RETIRED != 0) & ~is_open,
-            open=is_open,
+            open_file=np.where(is_open, nodes, 0),
         )
 
     def _pressure(self, capacity_bytes: int) -> Pressure:
-        return Pressure(capacity_bytes, self.window(capacity_bytes)[0], self.stray_share())
+        return Pressure(capacity_bytes, self.window(capacity_bytes)[0], self.follower.stray_share)

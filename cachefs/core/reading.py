@@ -11,17 +11,17 @@ from cachefs.core.content import Content
 from cachefs.core.crew import Crew, Task
 from cachefs.core.fetch import Fetcher, Written
 from cachefs.core.handles import Handles
+from cachefs.core.hits import Hits
 from cachefs.core.space import Space
 from cachefs.core.tree import stale
 from cachefs.origin.folder import TRANSIENT, Origin
 from cachefs.plan.policy import PROBATION_SHARE
-from cachefs.state.board import Count
+from cachefs.plan.scans import Scans
+from cachefs.state.board import KEEPER_LANE, Count
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, RETIRED
 
-_BLOCKS_BEFORE_STREAMING = 2  # a seek that straddles a boundary is no scan
 _MOST_AHEAD_BYTES = 64 << 20
-_MOST_STREAM_MARKS = 4096
 
 
 class Reading:
@@ -39,8 +39,8 @@ class Reading:
         self._fetcher, self._handles, self._crew = fetcher, handles, crew
         self._content, self._space = content, space
         self._immutable = state.config.ttl_s == math.inf
-        # Where some scan will arrive next -> how many blocks it has run. Many may share a file.
-        self._streams: dict[tuple[int, int], int] = {}
+        self._trail = Hits(state, KEEPER_LANE)
+        self._scans = Scans(lambda node: state.tables.open_count(node) != 0)
         self._queued: set[tuple[int, int]] = set()
 
     def open(self, node: int) -> None:
@@ -75,12 +75,12 @@ class Reading:
             if tables.node_flags[node] & DIRTY:
                 raise Written
             if count == 1:
-                fetched = fetcher.bring(node, 0, demanded=True)
-                return Count.ORIGIN_OPENS if fetched else Count.SSD_OPENS
+                return fetcher.bring_for_open(node)
             if tables.node_stamp[node] and all(fetcher.is_at_hand(node, i) for i in range(count)):
                 return Count.SSD_OPENS
             if not (self._immutable and tables.node_stamp[node]):
                 self._handles.hold(node, fetcher.confirm(node))
+            return fetcher.likely_tier(node)
         except Written:
             self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
         except OSError as error:
@@ -98,7 +98,7 @@ class Reading:
             index = offset // block_bytes
             end = min(stop, (index + 1) * block_bytes)
             if length > block_bytes:
-                self._read_ahead(node, index, tables.block_count(length))
+                self._read_ahead(node, index, offset == index * block_bytes)
             try:
                 parts.append(self._fetcher.read(node, index, offset, end))
             except FileNotFoundError:
@@ -108,21 +108,17 @@ class Reading:
             offset = end
         return b"".join(parts)
 
-    def _read_ahead(self, node: int, index: int, count: int) -> None:
-        tables, streams = self._tables, self._streams
-        room = min(_MOST_AHEAD_BYTES, int(self._space.capacity_bytes * 2 * PROBATION_SHARE))
+    def _read_ahead(self, node: int, index: int, at_its_start: bool) -> None:
+        tables = self._tables
+        room_bytes = min(_MOST_AHEAD_BYTES, int(self._space.capacity_bytes * 2 * PROBATION_SHARE))
+        room = room_bytes // tables.block_bytes if self._content.is_accepting else 0
         with tables.lock:
-            run = streams.pop((node, index), 0) + 1
-            depth = 1 << min(run - 1, 16) if run > _BLOCKS_BEFORE_STREAMING else 0
-            depth = min(depth, room // tables.block_bytes) if self._content.is_accepting else 0
-            # What is fetched ahead becomes a hit, so the scan may next be seen beyond it.
-            for later in range(index + 1, index + depth + 2):
-                streams[node, later] = max(run, streams.get((node, later), 0))
-            while len(streams) > _MOST_STREAM_MARKS:
-                del streams[next(iter(streams))]
+            if index < len(rows := tables.blocks(node)):
+                self._trail.note(node, rows[index], 0, 0)
+            ahead = self._scans.missed(node, index, at_its_start, room)
             wanted = [
                 (node, later)
-                for later in range(index + 1, min(index + 1 + depth, count))
+                for later in range(ahead.start, min(ahead.stop, len(rows)))
                 if (node, later) not in self._queued and not self._fetcher.is_at_hand(node, later)
             ]
             self._queued.update(wanted)

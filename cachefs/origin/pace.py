@@ -9,6 +9,7 @@ LEVELS = (1, 4, 16, 32, 64)
 
 _BYTES_PER_REQUEST = 256 << 10  # a file's fixed cost, as bytes, when comparing throughput
 _LONGEST_REST_S = 8.0
+_ARM_LEVEL = 1
 
 
 class Concurrency:
@@ -24,6 +25,7 @@ class Concurrency:
         self._direction = 1
         self._rate = 0.0  # measured at `_level`
         self._rest_s = self._rest_until = 0.0
+        self._arm_test_at = 0.0
         self.interrupt()
 
     @property
@@ -33,7 +35,7 @@ class Concurrency:
     @property
     def has_arm(self) -> bool:
         """Requests are served one after another, so their order decides the speed."""
-        return self.settled and LEVELS[self._level] <= 4
+        return self.settled and self._level <= _ARM_LEVEL
 
     def interrupt(self) -> None:
         """The work ran out, so the sample under way says nothing about the origin."""
@@ -59,7 +61,7 @@ class Concurrency:
             upward = self._trying > self._level
             gain = rate / self._rate if upward else self._rate / rate
             # A disk's own queue wins a little from depth, but less than sorting does.
-            worthwhile = gain > (1.6 if LEVELS[min(self._trying, self._level)] < 16 else 1.05)
+            worthwhile = gain > (1.6 if min(self._trying, self._level) <= _ARM_LEVEL else 1.05)
             if worthwhile != upward:
                 self._trying, self._direction, self.settled = self._level, -self._direction, True
                 self._rest_s = min(2 * self._rest_s + 0.25, _LONGEST_REST_S)
@@ -72,6 +74,12 @@ class Concurrency:
             self._rest_until = now + max(self._rest_s, 1.0)
         if now >= self._rest_until:
             self._trying = self._level + self._direction
+            # A disk whose first files were in its host's RAM has climbed, and every single step
+            # down from there loses a little.
+            if not self.settled or self._level <= _ARM_LEVEL:
+                self._arm_test_at = now + _LONGEST_REST_S
+            elif self._direction < 0 and now >= self._arm_test_at:
+                self._trying, self._arm_test_at = _ARM_LEVEL, now + 4 * _LONGEST_REST_S
 
 
 class Throttle:

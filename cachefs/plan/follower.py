@@ -16,6 +16,7 @@ import numpy as np
 from cachefs.plan.plan import DONE, DORMANT, FOLLOWING, SEEN, WAITING, Plan
 
 _EVEN_STEPS_TO_LOCK, _UNEVEN_STEPS_TO_LOCK = 2, 6
+_OPENS_TO_SUPERSEDE = 8  # dropping a plan cannot be undone, so it takes more proof than a lock
 _REOPEN_POSITIONS = 4  # some decoders open a file twice
 _PATIENCE_OPENS = 64  # a thread that fits no plan for this long is only sampled
 _READER_TIMEOUT_S = 2.0
@@ -23,6 +24,7 @@ _DORMANT_AFTER_S = 3600.0
 _MOST_PLANS = 256
 _MOST_IDLE_PLANS, _MOST_IDLE_POSITIONS = 32, 4_000_000
 _OVERLAP_SAMPLE = 32
+_OVERTAKEN_PATIENCE_SHARE = 1 / 8
 
 
 @dataclass(slots=True)
@@ -38,10 +40,16 @@ class _Reader:
 class Follower:
     def __init__(self) -> None:
         self.plans: list[Plan] = []  # oldest first
-        self.strays = 0  # opens that no plan predicted
+        self._opens = self._strays = 0  # all opens; those that no plan predicted
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
         self._readers: dict[int, _Reader] = {}
         self._latest = _Reader()
+        self._predecessors: dict[Plan, list[Plan]] = {}
+
+    @property
+    def stray_share(self) -> float:
+        """Of recent opens, those that no plan predicted."""
+        return 1 - self.recent_predicted / self.recent_opens if self.recent_opens else 0.0
 
     def add(self, plan: Plan, now: float) -> None:
         self.plans.append(plan)
@@ -53,6 +61,7 @@ class Follower:
     def seal(self, plan: Plan) -> None:
         """The plan is complete. It takes the place of an earlier one with the same order."""
         plan.sealed = True
+        plan.reindex()
         for other in list(self.plans):
             twin = other is not plan and other.sealed and other.group == plan.group
             if twin and other.state != FOLLOWING and np.array_equal(other.files, plan.files):
@@ -65,6 +74,12 @@ class Follower:
             self.plans.remove(plan)
         plan.state = DONE
         self._unlock_readers(plan)
+        self._predecessors.pop(plan, None)
+        for earlier in self._predecessors.values():
+            if plan in earlier:
+                earlier.remove(plan)
+        for reader in self._readers.values():
+            reader.trails.pop(plan, None)
 
     def observe(self, files: list[int], threads: list[int], now: float) -> list[bool]:
         """Take opens in their order. Returns, for each, whether a plan predicted it."""
@@ -83,24 +98,37 @@ class Follower:
             verdicts.append(self._goes_on(reader, file) or self._search(reader, file))
         verdicts = verdicts or [False] * len(files)
         predicted, fade = sum(verdicts), 0.998 ** len(files)
-        self.strays += len(files) - predicted
+        self._opens += len(files)
+        self._strays += len(files) - predicted
         self.recent_opens = self.recent_opens * fade + len(files)
         self.recent_predicted = self.recent_predicted * fade + predicted
         self._place_plans(now)
         return verdicts
 
-    def age(self, now: float, stray_patience: int) -> None:
-        """Let go of plans that nobody reads: others were opened `stray_patience` times instead."""
+    def age(self, now: float, patience: int) -> None:
+        """Let go of plans that nobody reads: other files were opened `patience` times instead.
+
+        Erring is cheap, as a dormant plan wakes within three opens.
+        """
         latest = max((plan.active_at for plan in self.plans), default=now)
-        ignored = self.recent_predicted < 0.2 * self.recent_opens
-        for plan in self.plans:
-            quiet = plan.state == FOLLOWING and now - plan.active_at > _READER_TIMEOUT_S
+        ignored = self.stray_share > 0.8
+        running = [plan for plan in self.plans if plan.state == FOLLOWING]
+        # By plan, for how many opens the next epoch has been read.
+        overtaken = {old: plan.predicted for plan in running for old in self.predecessors(plan)}
+        for plan in [plan for plan in self.plans if plan.is_live]:
+            following = plan.state == FOLLOWING
+            quiet = now - plan.active_at > _READER_TIMEOUT_S
             at_end = plan.front >= len(plan) - plan.reach // 2 and plan.rear >= len(plan) * 0.9
-            if quiet and at_end and plan.sealed:
-                plan.state = DONE  # a loader may drop its last batch
-            passed_over = ignored and self.strays - plan.strays_at_activity > stray_patience
-            last_hope = latest if plan.state == WAITING else plan.active_at
-            if plan.is_live and (passed_over or now - last_hope > _DORMANT_AFTER_S):
+            instead = min(overtaken.get(plan, 0), self._opens - plan.opens_at_activity)
+            missed_at = plan.opens_at_activity if following else plan.opens_at_missed_turn
+            if following and quiet and at_end and plan.sealed:
+                self._finish(plan)  # a loader may drop its last batch
+            elif (
+                (ignored and self._strays - plan.strays_at_activity > patience)
+                or (quiet and instead > patience * _OVERTAKEN_PATIENCE_SHARE)
+                or (quiet and missed_at is not None and self._opens - missed_at > patience)
+                or now - (plan.active_at if following else latest) > _DORMANT_AFTER_S
+            ):
                 plan.state = DORMANT
         idle = sorted((plan for plan in self.plans if not plan.is_live), key=lambda p: p.active_at)
         while len(idle) > _MOST_IDLE_PLANS or sum(map(len, idle[:-1])) > _MOST_IDLE_POSITIONS:
@@ -119,14 +147,13 @@ class Follower:
 
     def predecessors(self, plan: Plan) -> list[Plan]:
         """The older live plans to which this one is the next epoch, rather than a neighbour."""
-        older = [other for other in self.plans if other.is_live and other.number < plan.number]
-        if plan.group is not None:
-            return [other for other in older if other.group == plan.group]
-        sample = plan.files[:: len(plan) // _OVERLAP_SAMPLE + 1].tolist()
-        shared = {other: {file for file in sample if other.find(file) >= 0} for other in older}
-        if 2 * len(set().union(*shared.values())) <= len(set(sample)):
-            return []
-        return [other for other in older if shared[other]]
+        earlier = self._predecessors.get(plan)
+        if earlier is None:
+            older = [other for other in self.plans if other.is_live and other.number < plan.number]
+            earlier = _continued_by(plan, older)
+            if all(each.sealed and not each.index_is_stale() for each in [plan, *older]):
+                self._predecessors[plan] = earlier
+        return [other for other in earlier if other.is_live]
 
     def next_use(self, file_count: int) -> np.ndarray:
         """By file, about how many opens away its next use is; infinite if no plan says."""
@@ -137,8 +164,18 @@ class Follower:
             distance[files] = np.minimum(distance[files], positions - plan.rear + delay)
         return distance
 
+    def reopen(self, distance: float, window: int) -> None:
+        """Files whose next use is `distance` or more away were evicted, so look ahead there anew.
+
+        Not within the window, or one that does not fit would be fetched round and round.
+        """
+        for plan, delay in self.delays().items():
+            safe = max(plan.rear + distance, plan.front + window) - delay
+            plan.fetched_to = int(min(plan.fetched_to, max(safe, 0)))
+
     def reader_count(self) -> int:
-        return sum(reader.plan is not None for reader in self._readers.values())
+        plans = (reader.plan for reader in self._readers.values())
+        return sum(plan is not None and plan.state == FOLLOWING for plan in plans)
 
     def _goes_on(self, reader: _Reader, file: int) -> bool:
         plan = reader.plan
@@ -194,13 +231,13 @@ class Follower:
         plan.marks[trail] |= SEEN
         plan.predicted += len(trail)
         plan.opens = max(plan.opens + 1, plan.predicted)
-        plan.state, plan.paused = FOLLOWING, False
+        if plan.state != FOLLOWING:
+            plan.fetched_to = 0  # what was stored back then may be gone
+            for other in self.plans:
+                other.paused &= other is not plan and plan not in self.predecessors(other)
+        plan.state = FOLLOWING
         reader.plan, reader.position, reader.step, reader.unplaced = plan, trail[-1], 1, 0
         reader.trails = {}
-        if plan.group is not None and len(trail) > 1:
-            for other in list(self.plans):
-                if other.group == plan.group and other.number < plan.number:
-                    self.remove(other)
 
     def _unlock_readers(self, plan: Plan) -> None:
         for reader in self._readers.values():
@@ -220,25 +257,43 @@ class Follower:
         for reader in self._readers.values():
             if reader.plan in positions:
                 positions[reader.plan].append(reader.position)
-        for plan, places in positions.items():
+        for plan, places in sorted(positions.items(), key=lambda item: item[0].number):
             plan.front = max(places) + 1
             unseen = plan.unseen(min(places), plan.front)
             rear = int(unseen[0]) if len(unseen) else plan.front
             if rear < plan.rear:
                 plan.fetched_to = rear
             plan.rear = rear
-            plan.state = DONE if plan.sealed and rear >= len(plan) else FOLLOWING
-            if plan.state == DONE:
-                self._give_up_on_skipped(plan)
+            plan.state = FOLLOWING
+            if plan.group is not None and plan.predicted >= min(_OPENS_TO_SUPERSEDE, len(plan)):
+                for other in list(self.plans):
+                    if other.group == plan.group and other.number < plan.number:
+                        self.remove(other)
+            if plan.sealed and rear >= len(plan):
+                self._finish(plan)
 
-    def _give_up_on_skipped(self, finished: Plan) -> None:
-        """A plan that waited through the whole of its own successor will not be read."""
-        for plan in self.predecessors(finished):
-            if plan.opens > 2 * plan.predicted or plan.state == WAITING:
-                plan.state = DORMANT
+    def _finish(self, plan: Plan) -> None:
+        """Now it is the turn of every plan that waits for no other."""
+        for other in self.plans:
+            waits = other.state == WAITING and other.opens_at_missed_turn is None
+            if waits and not self.predecessors(other):
+                other.opens_at_missed_turn = self._opens
+        plan.state = DONE
 
     def _note_activity(self, plan: Plan, now: float) -> None:
-        plan.active_at, plan.strays_at_activity = now, self.strays
+        plan.active_at, plan.opens_at_missed_turn = now, None
+        plan.opens_at_activity, plan.strays_at_activity = self._opens, self._strays
+
+
+def _continued_by(plan: Plan, older: list[Plan]) -> list[Plan]:
+    """Those of its group, or else those that between them list most of its files."""
+    if plan.group is not None:
+        return [other for other in older if other.group == plan.group]
+    sample = plan.files[:: len(plan) // _OVERLAP_SAMPLE + 1].tolist()
+    shared = {other: {file for file in sample if other.find(file) >= 0} for other in older}
+    if 2 * len(set().union(*shared.values())) <= len(set(sample)):
+        return []
+    return [other for other in older if shared[other]]
 
 
 def _extended(plan: Plan, trail: list[int], file: int) -> list[int]:

@@ -26,7 +26,10 @@ class Plan:
         self.paused = False  # the look-ahead leaves it alone until a reader follows it
         self.opens = self.predicted = 0  # opens of its files; those that came in its order
         self.active_at = 0.0
-        self.strays_at_activity = 0
+        # The follower's counts of opens: when this plan was last read or added, and when it first
+        # let another's epoch end without taking its turn.
+        self.opens_at_activity = self.strays_at_activity = 0
+        self.opens_at_missed_turn: int | None = None
         self.files = self._room = np.zeros(0, np.uint32)
         self.marks = self._marks_room = np.zeros(0, np.uint8)
         self.extend([])

@@ -37,7 +37,7 @@ class Holdings(NamedTuple):
     next_use: np.ndarray  # in opens from now; infinite if no plan says
     pinned: np.ndarray
     dead: np.ndarray  # of a version that nobody can read any more
-    open: np.ndarray  # its file is open
+    open_file: np.ndarray  # which file it belongs to, if that is open; else 0
 
 
 class Pressure(NamedTuple):
@@ -108,13 +108,18 @@ class Policy:
         state = self._state[held.blocks]
         planned = np.isfinite(held.next_use)
         free = ~(planned | held.pinned | held.dead)
-        awaited = free & held.open & (state & _UNREAD != 0)
+        awaited = free & (held.open_file != 0) & (state & _UNREAD != 0)
         resident = state & _RESIDENT != 0
         rank = np.where(resident, _IDLE, _PASSING).astype(np.uint8)
 
         passing = self._oldest_first(held, np.flatnonzero(free & ~resident & ~awaited))
         newest = _until(passing[::-1], held.sizes, pressure.capacity_bytes * PROBATION_SHARE)
+        newest = newest[self._used[held.blocks[newest]] > self._clock - len(held.blocks)]
         passing = passing[: len(passing) - len(newest)]
+        # However many files are open, each reader keeps the block that it is in the middle of.
+        of_open = np.flatnonzero(held.open_file[passing])[::-1]
+        current = of_open[np.unique(held.open_file[passing[of_open]], return_index=True)[1]]
+        newest, passing = np.append(newest, passing[current]), np.delete(passing, current)
 
         # Probation ends well for as many as there is room for, then for those that came back.
         vacant_bytes = room_bytes - int(held.sizes[~held.dead].sum() - held.sizes[passing].sum())

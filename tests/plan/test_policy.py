@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from cachefs.plan.policy import Holdings, Policy, Pressure
+from tools import simulate
+
+FILES, LIMIT = 4000, 1600
+
+
+def fetched_share(trace):
+    return simulate.cachefs(trace, LIMIT).fetched / len(trace[-1].files)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "fixed", "change"])
+def test_without_a_plan_an_epoch_comes_close_to_the_best_possible(name):
+    trace = simulate.TRACES[name](FILES)
+    assert simulate.belady(trace, LIMIT) == FILES - LIMIT
+    assert simulate.lru(trace, LIMIT) > 0.88 * FILES
+    assert 0.6 <= fetched_share(trace) < 0.65
+
+
+@pytest.mark.parametrize("name", ["planned", "late", "repeated", "ranks", "jobs"])
+def test_with_plans_it_does_too_and_the_reader_hardly_waits(name):
+    outcome = simulate.cachefs(simulate.TRACES[name](FILES), LIMIT)
+    assert 0.59 * FILES < outcome.fetched < 0.67 * FILES
+    assert outcome.waited < 0.01 * FILES
+
+
+def test_a_hot_set_stays_although_it_came_after_the_cache_was_full():
+    trace = simulate.shuffled(FILES)[:1] + simulate.hot(FILES)
+    assert simulate.cachefs(trace, LIMIT).fetched < 1.1 * simulate.belady(trace, LIMIT)
+
+
+def test_one_pass_over_other_data_leaves_the_residents():
+    first, second, other = (simulate.change(FILES)[epoch] for epoch in range(3))
+    assert fetched_share([first, second, other, first]) < 0.65
+
+
+@pytest.mark.parametrize("name", ["jobs", "stranger"])
+def test_two_jobs_share_the_cache(name):
+    cache, trace = simulate.Cachefs(FILES + 1, LIMIT), simulate.TRACES[name](FILES)
+    for epoch in trace:
+        cache.run(epoch)
+    assert 0.4 < cache.stored[: FILES // 2].sum() / cache.stored.sum() < 0.6
+
+
+def test_a_plan_that_nobody_reads_stops_costing_space():
+    trace, unread = simulate.planned(FILES), simulate.change(FILES)[-1].files
+    trace[0] = trace[0]._replace(plans=[unread, *trace[0].plans])
+    cache = simulate.Cachefs(2 * FILES + 1, LIMIT)
+    for epoch in trace:
+        cache.run(epoch)
+    assert not cache.stored[unread].any()
+
+
+def test_the_simulator_prints_a_row_for_each_trace():
+    result = CliRunner().invoke(simulate.main, ["--files", "1000", "fixed", "node"])
+    rows = [line.split(" | ") for line in result.output.splitlines()[4:]]
+    assert len(rows) == 2
+    assert rows[0][1:4] == ["100.0", "60.0", "60.0"]
+
+
+class Shelf:
+    """A full cache of 100 equal blocks, read in the order of their numbers."""
+
+    def __init__(self):
+        blocks, none = np.arange(100), np.zeros(100, bool)
+        self.held = Holdings(
+            blocks, np.ones(100, int), np.full(100, np.inf), none, none.copy(), np.zeros(100, int)
+        )
+        self.policy = Policy()
+        self.policy.admit(blocks)
+
+    def read(self, blocks):
+        self.policy.touch(np.array(blocks), np.ones(len(blocks), bool))
+
+    def victims(self, count, capacity=100):
+        return self.policy.victims(self.held, Pressure(capacity, 10, 0), count).tolist()
+
+
+def test_the_block_needed_last_goes_first():
+    shelf = Shelf()
+    shelf.held.next_use[:] = np.random.default_rng(0).permutation(100)
+    assert shelf.held.next_use[shelf.victims(5)].tolist() == [99, 98, 97, 96, 95]
+
+
+def test_the_dead_go_first_and_pins_last():
+    shelf = Shelf()
+    shelf.held.dead[[50, 60]], shelf.held.pinned[:3] = True, True
+    assert shelf.victims(1) == [50, 60]
+    assert sorted(shelf.victims(100)[-3:]) == [0, 1, 2]
+
+
+def test_each_open_file_keeps_the_block_being_read_and_those_fetched_for_it():
+    shelf = Shelf()
+    shelf.held.open_file[:40] = 1 + np.arange(40) // 4
+    shelf.read([block for block in range(100) if block >= 40 or block % 4 < 3])
+    kept = {block for block in range(40) if block % 4 >= 2}
+    assert not kept & set(shelf.victims(70))
