@@ -20,7 +20,14 @@ from cachefs.state.board import Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import BLOCKS
 from cachefs.store.folder import claim
-from cachefs.store.segments import KEY, SEGMENT_NAME, Segments, disk_bytes, segment_path
+from cachefs.store.segments import (
+    KEY,
+    SEGMENT_NAME,
+    Segments,
+    disk_bytes,
+    empty_deleted_segments,
+    segment_path,
+)
 
 _SEGMENTS_PER_CACHE = 64  # eviction, too, goes in steps of this share, as each ranks every block
 _SEGMENT_BYTES = (1 << 20, 256 << 20)
@@ -96,6 +103,9 @@ class Space:
             self._note_segment_numbers()
             self.measure()
             files = self._segments.files
+            if before.keys() - files.keys():
+                for pid in self._board.pids:
+                    empty_deleted_segments(self._folder, pid)
             for segment in list(self._live):
                 length = files[segment].length if segment in files else 0
                 if not length or segment not in before or length < before[segment].length:

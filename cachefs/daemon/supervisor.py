@@ -44,7 +44,7 @@ _SAVE_AND_EXIT = signal.SIGUSR1
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 _STARTS = 3
 _PAUSE_S = 0.1  # before a child that failed by itself is replaced, as it may well fail again
-_MOST_FALSE_STARTS = 100  # in a row; the requests that wait meanwhile cannot be interrupted
+_MOST_FALSE_STARTS = 30  # in a row; the requests that wait meanwhile cannot be interrupted
 _SAVE_PATIENCE_S = 60.0
 _MOST_DESCRIPTORS = 1 << 16
 

@@ -54,9 +54,12 @@ def mount_refused(config: MountConfig, cause: str) -> CachefsError:
         return CachefsError(
             "--allow-other needs the line user_allow_other in /etc/fuse.conf; add it"
         )
-    remedy = (
-        "a container needs --cap-add SYS_ADMIN" if os.geteuid() == 0 else "check that you own it"
-    )
+    if os.geteuid() == 0:
+        remedy = "a container needs --cap-add SYS_ADMIN"
+    elif os.strerror(errno.EPERM) in cause:  # fusermount3 was not let become root
+        remedy = "mount outside the container or sandbox"
+    else:
+        remedy = "check that you own it"
     return CachefsError(f"cannot mount at {config.mountpoint} ({cause}); {remedy}")
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import mmap
 import os
 import re
@@ -41,6 +42,24 @@ def segment_path(cache_dir: str, segment: int) -> str:
 def disk_bytes(length: int | np.ndarray) -> int | np.ndarray:
     """The whole pages that a record of `length` bytes takes."""
     return (length + _PAGE_HEADER_BYTES + PAGE_BYTES - 1) // PAGE_BYTES * PAGE_BYTES
+
+
+def empty_deleted_segments(cache_dir: str, pid: int) -> None:
+    """One that a clean-up job deleted keeps its disk space while this reader has it open."""
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):
+            if _is_deleted_segment(cache_dir, link):
+                fd = os.open(link, os.O_PATH)  # the reader may give the number to another file
+                try:
+                    if _is_deleted_segment(cache_dir, pinned := os.fsdecode(linux.fd_path(fd))):
+                        os.truncate(pinned, 0)
+                finally:
+                    os.close(fd)
+
+
+def _is_deleted_segment(cache_dir: str, link: str) -> bool:
+    pattern = rf"{re.escape(cache_dir)}/{SEGMENT_NAME.pattern} \(deleted\)"
+    return bool(re.fullmatch(pattern, os.readlink(link)))
 
 
 @dataclass
