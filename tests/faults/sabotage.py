@@ -1,0 +1,69 @@
+"""Runs cachefs with one function booby-trapped. The daemon forks from here, and so inherits it."""
+
+import json
+import os
+import pkgutil
+import resource
+import signal
+import sys
+
+
+def command(point, action, trigger, after=False, matching=""):
+    """A `command` for `Mount` that does `action` at `point`, "module:Class.function".
+
+    It does so while the file `trigger` exists, in calls whose arguments' repr holds `matching`.
+    """
+    trap = [point, action.__name__, str(trigger), after, matching]
+    return [sys.executable, __file__, json.dumps(trap)]
+
+
+def kill_daemon(trigger):
+    os.killpg(0, signal.SIGKILL)
+
+
+def kill_process_once(trigger):
+    os.unlink(trigger)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def crash_process(trigger):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def lack_memory(trigger):
+    raise OSError(12, "Cannot allocate memory")
+
+
+def lack_the_call(trigger):
+    raise OSError(38, "Function not implemented")
+
+
+def find_nothing(trigger):
+    raise OSError("not found")
+
+
+def _set_trap(point, action, trigger, after, matching):
+    module, _, path = point.partition(":")
+    owner_path, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+    original = getattr(owner, name)
+
+    def trapped(*arguments, **keywords):
+        armed = os.path.exists(trigger) and (not matching or matching in repr(arguments))
+        if armed and not after:
+            globals()[action](trigger)
+        result = original(*arguments, **keywords)
+        if armed and after:
+            globals()[action](trigger)
+        return result
+
+    setattr(owner, name, trapped)
+
+
+if __name__ == "__main__":
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    _set_trap(*json.loads(sys.argv.pop(1)))
+    from cachefs.cli.main import main
+
+    main()

@@ -1,0 +1,85 @@
+"""Compaction renumbers every row and must change nothing that a name leads to."""
+
+import random
+import stat
+
+import numpy as np
+import pytest
+
+from cachefs.attrs import Attrs
+from cachefs.state.compact import compact
+from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, Tables
+
+BLOCK_BYTES = 4096
+
+
+def churned(seed, files, dead_share):
+    rng, tables = random.Random(seed), Tables(BLOCK_BYTES, 1, 1 << 16)
+    tables.reset()
+    tables.reindex()
+    folders, entries = [ROOT], []
+    for number in range(files):
+        entry = tables.ensure_entry(rng.choice(folders), b"name %d" % number)
+        kind = rng.choices([stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR], [20, 2, 1])[0]
+        size = rng.randrange(3 * BLOCK_BYTES)
+        node = tables.add_node(entry, Attrs(number + 9, size, 0, 0, 0, 0, kind, 1, 0, 0, 0))
+        tables.entry_node[entry] = node
+        if kind == stat.S_IFDIR:
+            folders.append(entry)
+            continue
+        entries.append(entry)
+        if kind == stat.S_IFLNK:
+            tables.node_data[node] = tables.add_text(b"target %d" % number)
+        elif rng.random() < 0.8:
+            tables.ensure_stamp(node)
+            for row in tables.blocks(node):
+                tables.block_segment[row], tables.block_offset[row] = rng.randrange(3), row
+        if rng.random() < 0.05:  # a hard link, which outlives the first name
+            tables.entry_node[tables.ensure_entry(ROOT, b"link %d" % number)] = node
+            tables.entry_node[entry] = 0
+        elif rng.random() < dead_share:
+            tables.entry_node[entry] = 0
+            tables.node_flags[node] = RETIRED
+        tables.entry_pinned[entry] = rng.random() < 0.02
+    return tables, np.array(rng.sample(entries, 50), np.uint32)
+
+
+def described(tables):
+    found = {}
+    for entry in range(ROOT, tables.counts[ENTRIES]):
+        node = tables.entry_node[entry]
+        if node or tables.entry_pinned[entry]:
+            is_link = stat.S_ISLNK(tables.modes[node])
+            found[tables.path(entry)] = (
+                tables.entry_pinned[entry],
+                tables.attrs(node),
+                tables.node_stamp[node],
+                is_link and tables.text_at(tables.node_data[node]),
+                [(tables.block_segment[r], tables.block_offset[r]) for r in tables.blocks(node)],
+                all(tables.block_node[row] == node for row in tables.blocks(node)),
+            )
+    return found
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_names_pins_plans_and_blocks_survive(seed):
+    tables, plan = churned(seed, 4000, dead_share=0.7)
+    before, planned = described(tables), [tables.path(entry) for entry in plan]
+    rows = sum(tables.counts[kind] for kind in (ENTRIES, NODES, BLOCKS))
+    assert compact(tables, [plan])
+    tables.reindex()
+    assert described(tables) == before
+    assert [tables.path(entry) for entry in plan] == planned
+    assert sum(tables.counts[kind] for kind in (ENTRIES, NODES, BLOCKS)) < rows / 2
+    for entry in range(ROOT + 1, tables.counts[ENTRIES]):
+        assert tables.find(tables.entry_parent[entry], tables.name(entry)) == entry
+    for node in range(ROOT, tables.counts[NODES]):
+        assert tables.entry_node[tables.node_entry[node]] == node
+    assert not compact(tables, [plan])
+
+
+def test_few_dead_rows_are_left_alone():
+    tables, plan = churned(0, 4000, dead_share=0.1)
+    counts = list(tables.counts)
+    assert not compact(tables, [plan])
+    assert list(tables.counts) == counts

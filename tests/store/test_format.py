@@ -1,0 +1,174 @@
+"""Format 1, as docs/format.md gives it. What it stored must open whole in every later release.
+
+If a test here fails, leave it as it is: raise the format's number, and go on reading this one.
+"""
+
+import json
+import os
+import struct
+
+import pytest
+import zstandard
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest, xxh32_intdigest
+
+from cachefs.attrs import ATTRS, Attrs
+from cachefs.state import tables
+from cachefs.store.environment import open_environment
+from cachefs.store.label import FORMAT, Label, write_label
+from cachefs.store.record import Codec
+from tests.cli.namespace import namespace
+from tests.store.sample import FILES, MTIME_NS, Sample, archive, write_sample
+
+COLUMNS = {  # the place of its row count in the manifest's `counts`, and its row
+    "entry_parent": (0, "<I"),
+    "entry_name": (0, "<I"),
+    "entry_hash": (0, "<I"),
+    "entry_node": (0, "<I"),
+    "entry_pinned": (0, "B"),
+    "node_attrs": (1, "<QQQqqqIIIII4x"),
+    "node_entry": (1, "<I"),
+    "node_flags": (1, "B"),
+    "node_stamp": (1, "<Q"),
+    "node_data": (1, "<I"),
+    "block_node": (2, "<I"),
+    "block_segment": (2, "<I"),
+    "block_offset": (2, "<I"),
+    "block_length": (2, "<I"),
+    "text": (3, "B"),
+}
+
+
+@pytest.fixture
+def sample():
+    with namespace() as space:
+        yield Sample(space)
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_cache_that_was_written_earlier_opens_whole(sample, number):
+    sample.space.run("tar", "-xzf", archive(number), "-C", "/mnt")
+    (sample.root / "origin/not the data").touch()  # so all that is shown comes from the cache
+    with sample.mounted("--ttl", "inf") as fast:
+        found = {str(path.relative_to(fast)) for path in fast.rglob("*")}
+        assert found == {*FILES, "folder", "symlink", "hard link"}
+        for name, content in FILES.items():
+            assert (fast / name).read_bytes() == content
+            attrs = (fast / name).stat()
+            assert (attrs.st_mode, attrs.st_mtime_ns) == (0o100640, MTIME_NS)
+        assert os.readlink(fast / "symlink") == "small"
+        assert (fast / "hard link").samefile(fast / "small")
+        status = sample.status()
+    assert (status["origin_bytes"], sum(status["errors"].values())) == (0, 0)
+    assert status["pinned_bytes"] > 0
+    assert [plan["files"] >= len(FILES) for plan in status["plans"]] == [True]
+
+
+def test_the_bytes_of_a_record_of_attributes_and_of_a_label(tmp_path):
+    assert (
+        Codec().encode(b"abc", 0x1122334455667789, 1 << 20).hex()
+        == "030000001d8c2a6384ac568a616263"
+    )
+    assert ATTRS.pack(*Attrs(*range(1, 12))) == struct.pack("<6Q6I", *range(1, 12), 0)
+    flags = tables.RETIRED, tables.DIRTY, tables.RACY, tables.NO_XATTRS, tables.HELD, tables.UNSURE
+    assert flags == (1, 2, 4, 8, 16, 32)
+    write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False))
+    assert json.loads((tmp_path / "cachefs.json").read_text()) == {
+        "origin": "/data",
+        "root": "ef53:2",
+        "block_bytes": 1048576,
+        "follow_symlinks": False,
+        "format": 1,
+        "checksum": "52dba394ed9956a1",
+    }
+
+
+def test_what_is_written_today_can_be_read_from_the_description_alone(sample, tmp_path):
+    write_sample(sample, tmp_path / "sample.tar.gz")
+    cache = Described(sample.root / "cache")
+    assert set(cache.manifest) == {
+        "format",
+        "label",
+        "counts",
+        "pages",
+        "plans",
+        "clean",
+        "mutated",
+    }
+    (plan,) = cache.manifest["plans"]
+    assert set(plan) == {"number", "name", "group", "uid", "files", "state", "position"}
+    assert set(cache.manifest["pages"]) == {*COLUMNS, f"plan-{plan['number']}"}
+    for name, content in FILES.items():
+        assert cache.content(os.fsencode(name)) == content
+    assert cache.text(cache.columns["node_data"][cache.node(b"symlink")]) == b"small"
+    assert cache.listing(b"folder") == [
+        b".",
+        b"..",
+        *os.listdir(bytes(sample.root / "origin/folder")),
+    ]
+
+
+class Described:
+    """A reader of format 1 that shares no code with the product's."""
+
+    def __init__(self, folder):
+        self.folder, self.values = folder, {}
+        path = str(folder / "metadata.mdb")
+        with open_environment(path, 1 << 24, readonly=True) as lmdb, lmdb.begin() as transaction:
+            for key, chunk in transaction.cursor():
+                self.values[key[:-4]] = self.values.get(key[:-4], b"") + chunk
+        self.manifest = json.loads(self.value(b"manifest"))
+        self.columns = {}
+        for name, (kind, row) in COLUMNS.items():
+            hashes = self.manifest["pages"][name]
+            pages = [self.value(b"page/%s/%08x" % (name.encode(), n)) for n in range(len(hashes))]
+            assert list(map(xxh3_64_hexdigest, pages)) == hashes
+            rows = [r if len(r) > 1 else r[0] for r in struct.iter_unpack(row, b"".join(pages))]
+            assert len(rows) == self.manifest["counts"][kind]
+            self.columns[name] = rows
+
+    def value(self, key):
+        checksum, frame = self.values[key][:8], self.values[key][8:]
+        assert checksum == struct.pack("<Q", xxh3_64_intdigest(frame, xxh3_64_intdigest(key)))
+        return zstandard.decompress(frame)
+
+    def text(self, place):
+        text = bytes(self.columns["text"])
+        return text[place + 2 :][: struct.unpack_from("<H", text, place)[0]]
+
+    def node(self, path):
+        columns, entry = self.columns, 1
+        places = list(
+            zip(columns["entry_parent"], map(self.text, columns["entry_name"]), strict=True)
+        )
+        for name in path.split(b"/"):
+            entry = places.index((entry, name))
+            assert columns["entry_hash"][entry] == xxh32_intdigest(name)
+        return columns["entry_node"][entry]
+
+    def content(self, path):
+        columns, node, content = self.columns, self.node(path), b""
+        size, stamp = columns["node_attrs"][node][1], columns["node_stamp"][node]
+        block_bytes = self.manifest["label"]["block_bytes"]
+        for row, start in enumerate(range(0, size, block_bytes), columns["node_data"][node]):
+            assert columns["block_node"][row] == node
+            segment = self.folder / f"content-{columns['block_segment'][row]:08x}.mdb"
+            record = segment.read_bytes()[columns["block_offset"][row] :]
+            record = record[: columns["block_length"][row]]
+            while record:
+                stored, checksum = struct.unpack_from("<IQ", record)
+                piece, record = record[12 : 12 + stored], record[12 + stored :]
+                assert checksum == xxh3_64_intdigest(piece, (stamp + len(content)) % 2**64)
+                whole = min(65536, min(size, start + block_bytes) - len(content))
+                content += piece if stored == whole else zstandard.decompress(piece)
+        return content
+
+    def listing(self, path):
+        value, names, place = self.value(b"listing/" + xxh3_128_digest(path, 0)), [], 0
+        attrs = self.columns["node_attrs"][self.node(path)]
+        assert struct.unpack_from("<QQqq", value) == (*attrs[:2], *attrs[4:6])
+        records = value[32:]
+        while place < len(records):
+            _, cookie, length, _ = struct.unpack_from("<QQII", records, place)
+            names.append(records[place + 24 :][:length])
+            place = cookie % 2**40
+        return names
