@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _EXAMPLES = 5
 _QUEUED_BLOCKS = 256
 _LIST_PAUSE_S = 0.2
+_GRANTED_SHARE = 0.9  # of the free space at a time, as metadata grows along with the content
 _COUNTS = ("fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside")
 
 
@@ -175,15 +176,15 @@ class Fill:
     def _grant(self, needed_bytes: int) -> int:
         """How many more bytes may be fetched before asking again."""
         core, plan = self._core, self.plan
-        outlook, capacity = core.outlook, core.space.capacity_bytes
-        unstored = core.prefetcher.unstored_bytes
-        free = capacity - unstored - core.space.live_bytes
+        outlook = core.outlook
+        if self._head_bytes:  # only the store knows what compression and its own pages make of it
+            self._backlog.wait()
+            core.content.flush()
+        capacity, unstored = core.space.capacity_bytes, core.prefetcher.unstored_bytes
+        free = int((capacity - unstored - core.space.live_bytes) * _GRANTED_SHARE)
         if free >= needed_bytes:
             return free
         self._wait_for_the_list(math.inf)  # or its later files would look unwanted
-        self._backlog.wait()
-        core.content.flush()  # now compression has had its say
-        capacity, unstored = core.space.capacity_bytes, core.prefetcher.unstored_bytes
         with outlook.lock:
             earlier = outlook.follower.predecessors(plan)
             live = sum(other.is_live for other in outlook.follower.plans)

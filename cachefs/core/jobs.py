@@ -99,7 +99,7 @@ class Job:
         core, tables = self._core, self._tables
         files = self._files_below(self._found(paths, time.monotonic()))
         nodes = list(dict.fromkeys(tables.entry_node[entry] for entry in files))
-        pinned = tables.used(tables.entry_pinned, ENTRIES)
+        pinned = tables.used(tables.entry_pinned, ENTRIES) != 0
         others = np.setdiff1d(np.asarray(tables.entry_node)[np.flatnonzero(pinned)], [0, *nodes])
         wanted, held = (self._bytes_on_disk(group) for group in (nodes, others.tolist()))
         room = int(core.space.capacity_bytes * _MOST_PINNED_SHARE)
@@ -146,7 +146,7 @@ class Job:
         errors, began = board.total(Count.CHECKSUM_ERRORS), time.monotonic()
         core.space.audit()
         core.checkpoints.verify()
-        rows = np.flatnonzero(tables.used(tables.block_segment, BLOCKS))
+        rows = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) != 0)
         nodes = np.unique(np.asarray(tables.block_node)[rows]).tolist()
 
         def check(node: int) -> tuple[int, bool]:

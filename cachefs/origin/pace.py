@@ -21,7 +21,7 @@ class Concurrency:
 
     def __init__(self) -> None:
         self.settled = False  # the first climb is over
-        self._level = self._trying = 0
+        self._level = self._trying = _ARM_LEVEL
         self._direction = 1
         self._rate = 0.0  # measured at `_level`
         self._rest_s = self._rest_until = 0.0

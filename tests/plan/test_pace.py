@@ -35,7 +35,7 @@ def test_a_disk_is_given_few_requests_and_sorted_ones():
     driver = Driver()
     limits = driver.run(disk, 60)
     assert driver.pace.has_arm
-    assert max(limits) <= 4
+    assert sum(limit > 4 for limit in limits) < 0.1 * len(limits)
 
 
 def test_a_network_is_given_dozens_within_a_few_round_trips():

@@ -1,0 +1,133 @@
+"""Epochs over more data than the cache holds."""
+
+import pytest
+
+from tests.capacity.loads import (
+    FILE_BYTES,
+    MIB,
+    fetched,
+    live_plans,
+    read_all,
+    read_at_leisure,
+    shuffled,
+    total,
+    until_quiet,
+)
+from tests.harness import eventually, make_files
+
+SIZE, FITTING = "24M", 24 * MIB // FILE_BYTES
+COUNT = int(FITTING / 0.4)
+
+
+@pytest.fixture
+def files(data):
+    return make_files(data, COUNT, FILE_BYTES)
+
+
+@pytest.fixture
+def fast(files, slow, mount):
+    return mount(slow.path, "--size", SIZE)
+
+
+def halves(files):
+    return [{name: files[name] for name in list(files)[half::2]} for half in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "engine"), [((0, 1, 2), "direct"), ((0, 0, 0), "fusepy")], ids=["shuffled", "fixed"]
+)
+def test_a_cache_of_40_percent_refetches_about_60(files, slow, mount, seeds, engine):
+    fast = mount(slow.path, "--size", SIZE, "--engine", engine)
+    for seed in seeds:
+        slow.reset()
+        read_all(fast, files, shuffled(files, seed))
+    assert 0.6 < fetched(slow) / total(files) < 0.7
+
+
+def test_the_cache_gives_way_to_another_dataset(files, slow, mount):
+    fast = mount(slow.path, "--size", "12M")
+    for dataset, epochs in zip(halves(files), (2, 3), strict=True):
+        for epoch in range(epochs):
+            slow.reset()
+            read_all(fast, dataset, shuffled(dataset, epoch))
+    assert fetched(slow) / total(dataset) < 0.72
+
+
+def test_the_tail_of_a_long_list_does_not_push_out_its_head(files, slow, fast):
+    order = shuffled(files, 0)
+    report = fast.warm(order)
+    assert 0.85 * FITTING < report["fetched"] <= FITTING
+    assert report["fetched"] + report["deferred"] == COUNT
+    assert fetched(slow) == report["fetched"] * FILE_BYTES
+    assert live_plans(fast)[0]["stored_ahead"] == report["fetched"]
+    assert fast.warm(order)["fetched"] <= 2
+
+
+def test_look_ahead_rolls_through_epochs_and_across_their_boundaries(files, slow, fast):
+    orders = [shuffled(files, epoch) for epoch in range(3)]
+    fast.warm(orders[0])
+    for epoch in range(2):
+        slow.reset()
+        assert fast.warm(orders[epoch + 1])["fetched"] < 0.05 * FITTING
+        read_at_leisure(fast, files, orders[epoch])
+    assert fetched(slow) / total(files) < 0.68
+    assert fast.status()["opens_by_tier"]["origin"] == 0
+
+
+def test_the_next_list_is_fetched_before_its_reader_arrives(files, slow, fast):
+    """Its head is in no part of this epoch, as when a machine reads one slice of each."""
+    now, others = (list(half) for half in halves(files))
+    fast.warm(now)
+    fast.warm(others[:20] + shuffled(now, 1))
+    read_at_leisure(fast, files, now)
+    eventually(lambda: fast.status()["plans"][-1]["stored_ahead"] >= 8)
+    assert fast.status()["plans"][-1]["state"] == "waiting"
+
+
+def test_plans_survive_a_remount_with_their_place(files, slow, fast):
+    order = shuffled(files, 0)
+    fast.warm(order)
+    read_at_leisure(fast, files, order[:100])
+    fast.unmount()
+    slow.reset()
+    fast.mount()
+    until_quiet(slow)
+    assert fetched(slow) == 0
+    assert [(plan["files"], plan["position"]) for plan in live_plans(fast)] == [(COUNT, 100)]
+    read_at_leisure(fast, files, order[100:400])
+    assert fast.status()["opens_by_tier"]["origin"] == 0
+
+
+def test_lists_share_the_cache_whichever_came_first(files, fast):
+    order = shuffled(files, 0)
+    for rank in range(4):
+        fast.warm(order[rank::4])
+    heads = [plan["stored_ahead"] for plan in fast.status()["plans"]]
+    assert min(heads) > 0.75 * FITTING / 4
+
+
+def test_a_plan_that_nobody_reads_stops_costing_anything(files, slow, mount):
+    fast = mount(slow.path, "--size", "12M")
+    unread, read = halves(files)
+    fast.warm(unread)
+    slow.reset()
+    until_quiet(slow)
+    assert fetched(slow) == 0
+    read_all(fast, read)
+    eventually(lambda: fast.status()["plans"][0]["state"] == "dormant")
+    for epoch in range(3):
+        slow.reset()
+        read_all(fast, read, shuffled(read, epoch))
+    assert fetched(slow) / total(read) < 0.72
+
+
+def test_the_plan_keeps_its_place_when_workers_open_twice_and_out_of_order(files, fast):
+    order = shuffled(files, 0)
+    fast.warm(order)
+    for start in (0, 160):  # sixteen threads, each with a batch of ten
+        batches = [order[first : first + 10] for first in range(start, start + 160, 10)]
+        opens = [name for names in zip(*batches, strict=True) for name in 2 * names]
+        read_all(fast, files, opens, readers=16)
+    (plan,) = fast.status()["plans"]
+    assert (plan["state"], plan["position"]) == ("following", 320)
+    assert plan["accuracy"] > 0.8
