@@ -109,7 +109,7 @@ class Changes:
         return suspects
 
     def _recheck_everything(self) -> None:
-        checked = np.flatnonzero(self._tables.used(self._tables.fresh_until, ENTRIES))
+        checked = np.flatnonzero(self._tables.used(self._tables.fresh_until, ENTRIES) != 0)
         self._recheck({ROOT, *checked.tolist()})
 
     def _recheck(self, entries: set[int]) -> None:

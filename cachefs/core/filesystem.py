@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
 _LONGEST_NAME_BYTES = 255
+_ACL = b"system.posix_acl_access"
 
 
 class Filesystem:
@@ -67,16 +68,29 @@ class Filesystem:
             if found and found[0] == node:
                 return found
         attrs = tables.attrs(node)
-        if tables.open_count(node) or not attrs.nlink:
+        # A link that led to a deleted file still has that file's node in the kernel.
+        may_dangle = self._core.state.config.follow_symlinks and stat.S_ISREG(attrs.mode)
+        if tables.open_count(node) or not (attrs.nlink or may_dangle):
             return node, attrs, 0  # the version that was opened
+        self._core.naming.grace.note_miss(entry)
         raise stale()
 
     def readlink(self, node: int) -> bytes:
         return self._tables.text_at(self._tables.node_data[node])
 
     def open(self, node: int, flags: int, caller: Caller) -> int:
+        try:
+            return self._open(node, flags, caller)
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                self._core.naming.grace.note_miss(self._tables.node_entry[node])
+            raise
+
+    def _open(self, node: int, flags: int, caller: Caller) -> int:
         if flags & os.O_ACCMODE != os.O_RDONLY:
-            return self._core.writing.open(node, flags, caller)
+            handle = self._core.writing.open(node, flags, caller)
+            self._tree.notices.wait_for_node(node)  # or the kernel would cut it to its old size
+            return handle
         if self._core.handles.nameless(node):
             self._core.handles.count_open(node, 1)
         else:
@@ -117,6 +131,17 @@ class Filesystem:
         if not os.access(file.path, mask):
             read_only = mask & os.W_OK and os.fstatvfs(file.fd).f_flag & os.ST_RDONLY
             raise OSError(errno.EROFS if read_only else errno.EACCES, "refused by the origin")
+
+    def require_acl(self, node: int, caller: Caller, to_search: bool = False) -> None:
+        """For a kernel that judges by the mode alone: let the origin judge a read or a search."""
+        if caller.is_owner or _ACL not in self.xattr_names(node):
+            return
+        if os.geteuid() != 0:
+            raise OSError(errno.EACCES, "only root can ask the origin on another's behalf")
+        file = self._core.handles.reach(node)
+        path, flags = (file.path + b"/.", os.O_PATH) if to_search else (file.path, os.O_RDONLY)
+        with acting_as(caller):
+            os.close(os.open(path, flags))
 
     def getxattr(self, node: int, name: bytes, caller: Caller) -> bytes:
         if name not in self.xattr_names(node):

@@ -15,7 +15,7 @@ from cachefs.core.tree import Tree, stale
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
 from cachefs.state.board import KEEPER_LANE
 from cachefs.state.mount import MountState
-from cachefs.state.tables import HELD, RETIRED
+from cachefs.state.tables import DIRTY, HELD, RETIRED
 
 READER = 0
 
@@ -31,6 +31,7 @@ class Handles:
         self._tables, self._origin, self._tree = state.tables, origin, tree
         self._writers: dict[int, dict[int, Descriptor]] = {}
         self._held: dict[int, Descriptor] = {}
+        self._irreplaceable: set[int] = set()  # held nodes that may have no name to be opened by
         self._most_held = state.descriptor_limit // 4
 
     def count_open(self, node: int, change: int) -> None:
@@ -69,11 +70,16 @@ class Handles:
         if must or len(self._held) < self._most_held:
             with self._tables.lock:
                 self._held.setdefault(node, file)
+                if must:
+                    self._irreplaceable.add(node)
                 self._tables.node_flags[node] |= HELD
             self.let_go_if_closed(node)
 
     def let_go(self, node: int) -> None:
         with self._tables.lock:
+            if node in self._irreplaceable and self._tables.open_count(node):
+                return
+            self._irreplaceable.discard(node)
             file = self._held.pop(node, None)
             self._tables.node_flags[node] &= ~HELD
         del file
@@ -99,7 +105,9 @@ class Handles:
 
     def open_by_name(self, node: int, flags: int) -> Descriptor:
         """ESTALE if the name now leads to another file, or none."""
-        if kept := self.nameless(node):
+        # A file that is being written is often about to be renamed, so needs no name to be read.
+        is_written = flags == os.O_RDONLY and self._tables.node_flags[node] & DIRTY
+        if kept := self._any(node) if is_written else self.nameless(node):
             return Descriptor(os.open(kept.path, flags))
         origin, path = self._origin, self._tree.path_of(node)
         try:

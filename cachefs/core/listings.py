@@ -81,16 +81,16 @@ class Listings:
         if tree.check(entry, None if self._ttl_s == math.inf else recent) != node:
             raise stale()
         with tree.claims.hold(node):
-            return self.cached(node) or self._read(node)
+            if listing := self.cached(node):
+                return listing
+            outdated, listing = self._stored(tree.path_of(node)), self._read(node)
+        if outdated:
+            self._doubt_the_departed(entry, outdated, listing)
+        return listing
 
     def cached(self, node: int) -> Listing | None:
         """The listing that fits what is known of the folder, without asking the origin."""
-        key = self._key(self._tree.path_of(node))
-        with self._lock:
-            listing, value = self._kept.get(key), self.unsaved.get(key)
-        if listing is None:
-            value = self._load(key) if value is None else value
-            listing = self._keep(key, Listing(value)) if value else None
+        listing = self._stored(self._tree.path_of(node))
         return (
             listing
             if listing and listing.version == self._version(self._tables.attrs(node))
@@ -117,6 +117,27 @@ class Listings:
             for key, value in values.items():
                 if self.unsaved.get(key) is value:
                     del self.unsaved[key]
+
+    def _stored(self, path: bytes) -> Listing | None:
+        key = self._key(path)
+        with self._lock:
+            listing, value = self._kept.get(key), self.unsaved.get(key)
+        if listing is None:
+            value = self._load(key) if value is None else value
+            listing = self._keep(key, Listing(value)) if value else None
+        return listing
+
+    def _doubt_the_departed(self, folder: int, old: Listing, new: Listing) -> None:
+        """A name that a listing shows to be gone or replaced need not wait for its ttl."""
+        tables, tree = self._tables, self._tree
+        inodes = {name: ino for name, ino, _ in new}
+        for name, ino, _ in old:
+            if name in inodes and (inodes[name] == ino or not self._origin.is_stable(ino)):
+                continue
+            with tables.lock:
+                if tables.entry_node[entry := tables.find(folder, name)]:
+                    tree.doubt(entry)
+                    tree.notices.entry(entry)
 
     def _read(self, node: int) -> Listing:
         tree, attrs, path = self._tree, self._tables.attrs(node), self._tree.path_of(node)

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from cachefs import linux
+from cachefs.core.grace import Grace
 from cachefs.core.handles import Handles
 from cachefs.core.hits import Found
 from cachefs.core.listings import Listings
@@ -25,6 +26,8 @@ from cachefs.state.mount import MountState
 from cachefs.state.tables import RETIRED
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
+
+_LATE_CLOSE_S = 0.25  # `close` returns before the kernel has told us of it
 
 
 class Naming:
@@ -40,6 +43,8 @@ class Naming:
         self._tables, self._origin, self._tree = state.tables, origin, tree
         self._handles, self._writing, self._listings = handles, writing, listings
         self._follows_links = state.config.follow_symlinks
+        self.grace = Grace(handles)
+        self._held_at = 0.0  # when an open file last lost a name
 
     def create(
         self, parent: int, name: bytes, flags: int, mode: int, umask: int, caller: Caller
@@ -114,7 +119,7 @@ class Naming:
         with self._changing(place) as (entry,):
             folder = self._folder(place)
             with self._losing_a_name(entry), acting_as(caller):
-                (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
+                (self._rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
             if is_folder:
                 self._listings.forget(self._tree.path_in(*place))
 
@@ -138,6 +143,17 @@ class Naming:
             if not same_file:
                 with tables.lock:
                     self._move(old, new)
+
+    def _rmdir(self, name: bytes, dir_fd: int) -> None:
+        """A file that was closed and then unlinked may linger under a network's hidden name."""
+        deadline = self._held_at + _LATE_CLOSE_S
+        while True:
+            try:
+                return os.rmdir(name, dir_fd=dir_fd)
+            except OSError as error:
+                if error.errno != errno.ENOTEMPTY or time.monotonic() > deadline:
+                    raise
+            time.sleep(_LATE_CLOSE_S / 25)
 
     def _move(self, old: Name, new: Name) -> None:
         """Swap what two names lead to. Unless this is an exchange, the second leads nowhere."""
@@ -224,18 +240,40 @@ class Naming:
         tables, handles = self._tables, self._handles
         node = tables.entry_node[entry]
         is_file = stat.S_ISREG(tables.modes[node]) and not tables.node_flags[node] & RETIRED
-        if is_file and tables.open_count(node):
+        has_other_names = tables.attrs(node).nlink > 1 or self._follows_links
+        if is_file:
+            self.grace.extend(entry, node)
+        barred = is_file and not has_other_names and self._bar_opens(node)
+        if is_file and not barred and tables.open_count(node):
+            self._held_at = time.monotonic()
             with contextlib.suppress(OSError):
                 file = handles.readable(node) or handles.open_by_name(node, os.O_RDONLY)
                 handles.hold(node, file, must=True)
         # Only these are reached: NFS leaves a hidden name behind for a file that is held.
-        has_other_names = tables.attrs(node).nlink > 1 or self._follows_links
-        survives = node and (tables.open_count(node) or has_other_names)
+        survives = node and not barred and (tables.open_count(node) or has_other_names)
         survives = survives and not stat.S_ISDIR(tables.modes[node])
-        with self._keeping_content(node if survives else 0):
-            yield
+        try:
+            with self._keeping_content(node if survives else 0):
+                yield
+        except BaseException:
+            if barred:
+                with tables.lock:
+                    tables.node_flags[node] &= ~RETIRED
+            raise
         if node:
             with tables.lock:
                 if not survives:
                     self._tree.update(node, tables.attrs(node)._replace(nlink=0))
                 self._tree.detach(entry)
+
+    def _bar_opens(self, node: int) -> bool:
+        """Unless the file is open, refuse opens: nothing will hold it once its name is gone."""
+        tables = self._tables
+        with tables.lock:
+            if tables.open_count(node):
+                return False
+            tables.node_flags[node] |= RETIRED
+            if tables.open_count(node):  # a server counts first, and then looks at the flag
+                tables.node_flags[node] &= ~RETIRED
+                return False
+            return True

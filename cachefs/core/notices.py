@@ -47,6 +47,16 @@ class Notices:
                 return
             time.sleep(0.002)
 
+    def is_pending(self, node: int) -> bool:
+        asked, sent = self._tables.node_notices
+        return self._has_notifier and asked[node] != sent[node]
+
+    def wait_for_node(self, node: int) -> None:
+        """Not for a request during which the kernel locks the node's pages."""
+        deadline = time.monotonic() + SHORT_TIMEOUT_S
+        while self.is_pending(node) and time.monotonic() < deadline:
+            time.sleep(0.0005)
+
     def wait_for_feeder(self, node: int) -> None:
         """Once the feeder would refuse `node`, wait out a store of its pages that is under way."""
         while self._board.flags[Flag.FEEDING] == node:

@@ -88,9 +88,8 @@ class Writing:
 
     def keeps_pages(self, node: int) -> bool:
         """Whether a new open may trust what the kernel has cached."""
-        asked, sent = self._tables.node_notices
         # While we write, a change by others cannot be told from our own.
-        return asked[node] == sent[node] and not self._tables.node_flags[node] & DIRTY
+        return not (self._tree.notices.is_pending(node) or self._tables.node_flags[node] & DIRTY)
 
     def write(
         self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller

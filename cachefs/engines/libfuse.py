@@ -176,6 +176,8 @@ class _Operations:
         node, caller = self._node(path), _caller()
         if not stat.S_ISREG(self._tables.modes[node]):
             raise stale()  # the kernel still takes it for the file that it replaced
+        if info.flags & os.O_ACCMODE == os.O_RDONLY:  # the origin itself judges a writer
+            self._files.require_acl(node, caller)
         with self._tables.lock:
             if info.flags & os.O_ACCMODE != os.O_WRONLY:
                 self._hits.note(node, 0, caller.pid, caller.uid)
@@ -222,6 +224,8 @@ class _Operations:
         self._files.release(node, handle)
 
     def opendir(self, path: str) -> int:
+        if not (caller := _caller()).is_owner:
+            self._files.require_acl(self._node(path), caller)
         return self._files.opendir()
 
     def readdir(self, path: str | None, handle: int) -> list[tuple[str, dict[str, int], int]]:
@@ -325,6 +329,7 @@ class _Operations:
         parent = self._node(folder or "/")
         if not stat.S_ISDIR(self._tables.modes[parent]):
             raise OSError(errno.ENOTDIR, "not a folder")
+        self._files.require_acl(parent, _caller(), to_search=True)
         return parent, name.encode(_ENCODING)
 
 
