@@ -62,7 +62,7 @@ def compact(tables: Tables, plans: list[np.ndarray]) -> bool:
     # A hard link's node may have been known by a name that is gone.
     named = np.flatnonzero(used(tables.entry_node, ENTRIES))
     owners, primary = used(tables.entry_node, ENTRIES)[named], used(tables.node_entry, NODES)
-    nameless = primary[owners] == 0
+    nameless = used(tables.entry_node, ENTRIES)[primary[owners]] != owners
     primary[owners[nameless]] = named[nameless]
     return True
 

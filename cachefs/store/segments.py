@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import glob
+import itertools
 import mmap
 import os
 import re
@@ -29,6 +30,8 @@ KEY = struct.Struct(">QI")  # stamp, block number
 PAGE_BYTES = min(mmap.PAGESIZE, 32 << 10)  # LMDB's
 SEGMENT_NAME = re.compile(r"content-([0-9a-f]{8})\.mdb")
 
+# Leads each key, so that none recurs: to replace a value LMDB reads it, and it may be a hole.
+_SERIAL = struct.Struct(">I")
 _PAGE_HEADER_BYTES = 16
 # A value under half a page lives in a leaf, which moves at the next commit.
 _LEAST_VALUE_BYTES = PAGE_BYTES // 2
@@ -177,6 +180,7 @@ class _OpenSegment:
     def __init__(self, number: int, path: str) -> None:
         self.number, self.length, self._path = number, 0, path
         self._environment = open_environment(path, _MAP_BYTES, sync=False, readahead=False)
+        self._serials = itertools.count()
         self._address = _mapped_at(os.path.basename(path))
 
     def is_intact(self) -> bool:
@@ -186,9 +190,10 @@ class _OpenSegment:
             return False
 
     def commit(self, records: list[tuple[bytes, bytes]]) -> list[int]:
+        records = [(_SERIAL.pack(next(self._serials)) + key, record) for key, record in records]
         with self._environment.begin(write=True) as transaction:
             for key, record in records:
-                transaction.put(key, record.ljust(_LEAST_VALUE_BYTES, b"\0"))
+                transaction.put(key, record.ljust(_LEAST_VALUE_BYTES, b"\0"), append=True)
         self.length = os.stat(self._path).st_size
         with self._environment.begin(buffers=True) as transaction:
             offsets = [_address_of(transaction.get(key, b"")) - self._address for key, _ in records]

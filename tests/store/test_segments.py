@@ -62,7 +62,7 @@ def test_a_segment_is_a_plain_lmdb_environment(store):
     store.segments.seal()
     path = segment_path(store.folder, segment)
     with open_environment(path, 1 << 20, readonly=True) as lmdb, lmdb.begin() as transaction:
-        assert transaction.get(KEY.pack(0, 0)) == Codec().encode(store.blocks[0], 0, 0)
+        assert transaction.get(bytes(4) + KEY.pack(0, 0)) == Codec().encode(store.blocks[0], 0, 0)
 
 
 def test_a_full_segment_is_followed_by_a_new_one(store):
@@ -81,6 +81,14 @@ def test_punching_frees_the_dead_and_spares_their_neighbours(store):
     assert in_hole == [True, False] * (len(store.blocks) // 2)
     assert store.add(LENGTHS) == segment
     assert store.is_readable(len(store.blocks) - 1)
+
+
+def test_a_block_that_was_punched_out_can_be_stored_again(store):
+    segment = store.add([50_000])
+    store.segments.punch(segment, *np.array(store.places).T[1:])
+    store.blocks, store.places = [], []
+    assert store.add([50_000]) == segment
+    assert store.readable() == [0]
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 8192)])
