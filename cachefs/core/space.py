@@ -59,7 +59,8 @@ class Space:
 
     @property
     def used_bytes(self) -> int:
-        return self._segments.used_bytes + self._other_bytes
+        # Some filesystems count a file's blocks late (ZFS) or never (ramfs).
+        return max(self._segments.used_bytes, self.live_bytes) + self._other_bytes
 
     @property
     def live_bytes(self) -> int:
@@ -260,7 +261,7 @@ class Space:
         return self._tables.node_stamp[self._tables.block_node[row]] == stamp
 
     def _stored(self) -> np.ndarray:
-        return np.flatnonzero(self._tables.used(self._tables.block_segment, BLOCKS))
+        return np.flatnonzero(self._tables.used(self._tables.block_segment, BLOCKS) != 0)
 
     def _by_segment(self, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
         segments = np.asarray(self._tables.block_segment)[rows]

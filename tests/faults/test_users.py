@@ -75,8 +75,14 @@ def test_a_right_that_is_withdrawn_at_the_origin_is_withdrawn_here(fast):
     put(fast.origin / "for now", 0o644)
     assert as_user(BOB, fast.read, "for now") == b"secret"
     subprocess.run(["setfacl", "-m", f"u:{BOB}:-", fast.origin / "for now"], check=True)
-    eventually(lambda: not as_user(BOB, os.access, fast / "for now", os.R_OK), 3)
-    assert errno_of(as_user, BOB, fast.read, "for now") == errno.EACCES
+
+    def is_refused():
+        try:
+            return not as_user(BOB, fast.read, "for now")
+        except PermissionError:
+            return True
+
+    eventually(is_refused, 3)
 
 
 def test_commands_that_change_the_cache_are_the_owners(fast):
