@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -16,20 +17,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cachefs.core.crew import Task
-from cachefs.core.hits import MOST_FED_BYTES, QUEUED
+from cachefs.core.hits import FED, MOST_FED_BYTES, QUEUED
 from cachefs.core.lookahead import READER_PAUSE_S, readiness
-from cachefs.plan.plan import FED, FOLLOWING, SEEN, Plan
+from cachefs.plan.plan import FED as ASKED
+from cachefs.plan.plan import FOLLOWING, SEEN, Plan
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 
 if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
-_FIRST_TICK_S, _LONGEST_TICK_S, _UNPLANNED_TICK_S = 0.002, 0.04, 0.1
+_FIRST_TICK_S, _USUAL_TICK_S, _LONGEST_TICK_S = 0.002, 0.04, 0.15
 _IDLE_TICK_S = 5.0
 _LEAD_S = 1.0
 _LEAD_FILES = (256, 8192)
 _MOST_LEAD_BYTES = 256 << 20
 _REFEED_S = 0.25
+_DISTRUST_S = 600.0
+_TICKS_PER_LEAD = 6
 _LEAST_TTL_S = 0.5
 _PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
 
@@ -49,7 +53,9 @@ class Escort:
         self._speeds: dict[Plan, _Speed] = {}
         self._renewing: set[int] = set()
         self._tick_s = _FIRST_TICK_S
-        self._aged_at = self._refed_at = 0.0
+        self._aged_at, self._refed_at = 0.0, -math.inf
+        self._longest_tick_s = _USUAL_TICK_S
+        self._slept_at = 0.0
         self._dropped = 0
         self._lead_bytes = _MOST_LEAD_BYTES
 
@@ -62,6 +68,7 @@ class Escort:
             if now - self._aged_at > 0.5:
                 self._aged_at = now
                 self._age(now)
+                self._longest_tick_s = self._affordable_tick_s()
             delays = outlook.follower.delays()
             leads = self._leads(delays, now)
             self._notice_drops(leads, now)
@@ -74,9 +81,10 @@ class Escort:
 
     def _sleep(self, now: float, has_plans: bool) -> None:
         board, outlook = self._board, self._core.outlook
-        if now - outlook.read_at < 4 * _LONGEST_TICK_S or self._tick_s < _LONGEST_TICK_S:
-            board.trail_bell.wait(self._tick_s if has_plans else _UNPLANNED_TICK_S)
-            self._tick_s = min(self._tick_s * 1.3, _LONGEST_TICK_S)
+        if outlook.read_at > self._slept_at or self._tick_s < _USUAL_TICK_S:
+            self._slept_at = now
+            board.trail_bell.wait(self._tick_s if has_plans else _LONGEST_TICK_S)
+            self._tick_s = min(self._tick_s * 1.3, self._longest_tick_s)
             return
         board.flags[Flag.TRAIL_UNWATCHED] = 1
         read_at = outlook.read_at
@@ -84,7 +92,8 @@ class Escort:
         if outlook.read_at == read_at:
             recent = now - read_at < 2 * READER_PAUSE_S
             board.trail_bell.wait(0.2 if recent else _IDLE_TICK_S)
-        if not board.flags[Flag.TRAIL_UNWATCHED]:
+        # A loader that pauses between batches needs no quick start each time.
+        if not board.flags[Flag.TRAIL_UNWATCHED] and time.monotonic() - read_at > _USUAL_TICK_S * 2:
             self._tick_s = _FIRST_TICK_S
 
     def hurry(self) -> None:
@@ -103,6 +112,17 @@ class Escort:
         self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
         if now - self._refed_at > 10:
             self._lead_bytes = min(self._lead_bytes + (1 << 20), _MOST_LEAD_BYTES)
+
+    def _affordable_tick_s(self) -> float:
+        """A tick costs about a millisecond, so tick slowly where every lead is long."""
+        core = self._core
+        files_per_s = max((speed.files_per_s for speed in self._speeds.values()), default=0)
+        if not files_per_s or self._lead_bytes < _MOST_LEAD_BYTES:
+            return _USUAL_TICK_S
+        files, window_bytes = core.outlook.window(core.space.capacity_bytes)
+        fed_files = self._lead_bytes * files / max(window_bytes, 1) / len(self._speeds)
+        lead_s = min(min(files, fed_files, _LEAD_FILES[1]) / files_per_s, _LEAD_S, self._ttl_s / 4)
+        return min(max(lead_s / _TICKS_PER_LEAD, _USUAL_TICK_S), _LONGEST_TICK_S)
 
     def _leads(self, delays: dict[Plan, int], now: float) -> dict[Plan, tuple[int, int]]:
         """The positions that will be read within the next moment, by plan."""
@@ -133,9 +153,9 @@ class Escort:
         if dropped != self._dropped and now - self._refed_at > _REFEED_S:
             if now - self._refed_at < 4 * _REFEED_S:
                 self._lead_bytes = max(self._lead_bytes // 2, MOST_FED_BYTES)
-            self._refed_at = now
+            self._refed_at, self._tick_s = now, _FIRST_TICK_S
             for plan, (start, stop) in leads.items():
-                plan.marks[start:stop] &= ~np.uint8(FED)
+                plan.marks[start:stop] &= ~np.uint8(ASKED)
         self._dropped = dropped
 
     def _escort(self, plan: Plan, start: int, stop: int, most_bytes: int) -> None:
@@ -152,13 +172,20 @@ class Escort:
         within = (
             np.cumsum(np.minimum(np.asarray(tables.sizes)[nodes], MOST_FED_BYTES)) <= most_bytes
         )
-        due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (FED | SEEN) == 0)
+        due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (ASKED | SEEN) == 0)
         positions, entries, nodes = positions[due], entries[due], nodes[due]
-        np.asarray(tables.fed)[nodes] = QUEUED
+        fed = np.asarray(tables.fed)
+        if time.monotonic() - self._refed_at > _DISTRUST_S:
+            # A dataset that fits in RAM is still there from the last epoch. If not, a read says so.
+            kept = fed[nodes] >= FED
+            fed[nodes[kept]] = FED
+            plan.marks[positions[kept]] |= ASKED
+            positions, entries, nodes = positions[~kept], entries[~kept], nodes[~kept]
+        fed[nodes] = QUEUED
         with contextlib.suppress(BlockingIOError):  # the feeder is behind; the next tick retries
             for first in range(0, len(entries), _PIPE_ENTRIES):
                 os.write(self._board.feed_in, entries[first : first + _PIPE_ENTRIES].tobytes())
-                plan.marks[positions[first : first + _PIPE_ENTRIES]] |= FED
+                plan.marks[positions[first : first + _PIPE_ENTRIES]] |= ASKED
 
     def _renew(self, entries: list[int]) -> None:
         since = time.monotonic()

@@ -19,8 +19,9 @@ from cachefs.store.record import Buffer, DamagedError
 # A node, its attributes in the order of `Attrs`, and for how many seconds they may be trusted.
 Found = tuple[int, tuple[int, ...], float]
 
-# `Tables.fed`: the keeper asks, the feeder does it, and a server sees the open.
-QUEUED, FED, FED_AND_OPENED = 1, 2, 3
+# `Tables.fed`: the keeper asks, the feeder does it, and a server sees an open, then further ones.
+QUEUED, FED, FED_AND_OPENED, FED_EARLIER = 1, 2, 3, 4
+_AFTER_AN_OPEN = (0, 0, FED_AND_OPENED, FED_EARLIER, FED_EARLIER)
 MOST_FED_BYTES = 8 << 20  # of one file; a longer one may well be read only in part
 MOST_READ_BYTES = 1 << 20
 
@@ -62,12 +63,11 @@ class Hits:
             stored = tables.block_segment[tables.node_data[node]]
         else:
             stored = tables.is_stored(node)
-        fed = tables.fed[node] == FED and stored
-        tables.fed[node] = FED_AND_OPENED if fed else 0
+        tables.fed[node] = fed = _AFTER_AN_OPEN[tables.fed[node]] if stored else 0
         if not stored:
             self.count_open(node, -1)
             return False
-        self._counters[_RAM_OPENS if fed else _SSD_OPENS] += 1
+        self._counters[_RAM_OPENS if fed == FED_AND_OPENED else _SSD_OPENS] += 1
         return True
 
     def release(self, node: int) -> bool:
@@ -81,11 +81,12 @@ class Hits:
         if parts:
             tables, counters = self._tables, self._counters
             counters[_SSD_BYTES] += min(size, self._sizes[node] - offset)
-            if tables.fed[node] == FED_AND_OPENED and offset < MOST_FED_BYTES // 2:
+            if (fed := tables.fed[node]) >= FED_AND_OPENED and offset < MOST_FED_BYTES // 2:
                 tables.fed[node] = 0
-                counters[Count.FED_BUT_DROPPED] += 1
-                counters[_RAM_OPENS] -= 1
-                counters[_SSD_OPENS] += 1
+                if fed == FED_AND_OPENED:
+                    counters[Count.FED_BUT_DROPPED] += 1
+                    counters[_RAM_OPENS] -= 1
+                    counters[_SSD_OPENS] += 1
             if self._sizes[node] > tables.block_bytes:
                 block = tables.node_data[node] + offset // tables.block_bytes
                 if block != self._last_block:

@@ -17,7 +17,7 @@ from cachefs.engines.mounting import DEVICE, fusermount, mount_options, mount_re
 from cachefs.errors import CachefsError
 
 _MOST_BACKGROUND_REQUESTS = 512
-_READ_AHEAD_KIB = 2048
+_READ_AHEAD_KIB = 1024  # so that a file of one block is one request
 
 
 def mount(config: MountConfig) -> int:
@@ -92,7 +92,8 @@ def _shake_hands(fd: int, config: MountConfig) -> None:
     major, minor, read_ahead, offered = abi.INIT_IN.unpack_from(request, abi.IN_HEADER.size)
     if (major, minor) < (abi.MAJOR, abi.MINOR):
         raise CachefsError("this kernel's FUSE is older than Linux 5.4's; use --engine fusepy")
-    wanted = abi.ASYNC_READ | abi.BIG_WRITES | abi.DONT_MASK | abi.HAS_IOCTL_DIR | abi.ASYNC_DIO
+    # Not ASYNC_DIO: with it, an O_DIRECT reader of a hung origin could not even be killed.
+    wanted = abi.ASYNC_READ | abi.BIG_WRITES | abi.DONT_MASK | abi.HAS_IOCTL_DIR
     wanted |= abi.PARALLEL_DIROPS | abi.HANDLE_KILLPRIV | abi.MAX_PAGES | abi.CACHE_SYMLINKS
     if config.allow_other:
         wanted |= abi.POSIX_ACL

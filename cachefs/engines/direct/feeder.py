@@ -48,13 +48,16 @@ class Feeder:
                         tables.block_length[row],
                     )
             for entry in entries:
-                with contextlib.suppress(OSError):  # then the reader asks for it
-                    self._feed(entry, tables.entry_node[entry])
+                node = tables.entry_node[entry]
+                # Else the reader got there first, or a stat would wait for the origin.
+                if tables.fed[node] == QUEUED and tables.fresh_until[entry] > time.monotonic():
+                    with contextlib.suppress(OSError):  # then the reader asks for it
+                        self._feed(entry, node)
+                    if not tables.fed[node]:
+                        break  # overtaken: leap ahead rather than race for each next file
 
     def _feed(self, entry: int, node: int) -> None:
         tables, flags = self._tables, self._board.flags
-        if tables.fed[node] != QUEUED or tables.fresh_until[entry] < time.monotonic():
-            return  # the reader got there first, or a stat would wait for the origin
         # A store needs the kernel to know the inode, and this spares the reader its lookup.
         size = os.lstat(self._prefix + tables.path(entry)).st_size
         flags[_FEEDING] = node
