@@ -1,0 +1,44 @@
+"""What the feeder and the companion do for a reader, seen from outside."""
+
+import os
+import random
+
+from tests.harness import eventually, make_files
+
+
+def read_at_the_feeders_pace(fast, files, order):
+    for name in order[:4]:
+        assert fast.read(name) == files[name]
+    eventually(lambda: fast.status()["plans"][-1]["fed_ahead"] == len(order) - 4)
+    for name in order[4:]:
+        assert fast.read(name) == files[name]
+
+
+def test_pages_that_are_still_in_ram_are_not_fed_again(data, mount):
+    files, fast = make_files(data, 100, 10_000), mount(data)
+    order = list(files)
+    for epoch in range(2):
+        random.Random(epoch).shuffle(order)
+        fast.warm(order)
+        read_at_the_feeders_pace(fast, files, order)
+    status = fast.status()
+    assert status["opens_by_tier"]["ram"] >= 2 * 96
+    assert status["fed_bytes"] <= 104 * 10_000
+
+
+def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount):
+    files, fast = make_files(data, 20, 100), mount(data)
+    companion, everywhere = fast.pids_of("server")[0], os.sched_getaffinity(0)
+    own_cpu = {max(everywhere)}
+
+    def has_joined():
+        assert {name: fast.read(name) for name in files} == files
+        idle = os.sched_getscheduler(companion) == os.SCHED_IDLE
+        return idle and os.sched_getaffinity(companion) == own_cpu
+
+    os.sched_setaffinity(0, own_cpu)
+    try:
+        eventually(has_joined, 60)
+    finally:
+        os.sched_setaffinity(0, everywhere)
+    eventually(lambda: os.sched_getaffinity(companion) == everywhere)
