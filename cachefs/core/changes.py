@@ -7,9 +7,13 @@ descriptor and its table belong to the supervisor, so the watches outlive a keep
 from __future__ import annotations
 
 import errno
+import fcntl
 import functools
 import os
+import select
 import struct
+import termios
+import threading
 import time
 
 import numpy as np
@@ -28,6 +32,7 @@ _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _NAMES = 0x40 | 0x80 | 0x100 | 0x200  # moved from, moved to, created, deleted
 _OVERFLOW, _IGNORED = 0x4000, 0x8000
 _EVENT = struct.Struct("iIII")
+_SIZE = struct.Struct("i")
 _GATHER_S = 0.05  # a file that is being written reports every write
 
 
@@ -47,6 +52,10 @@ class Changes:
         self._writing, self._crew, self._health = writing, crew, health
         # Links can lead several entries to one folder, which has one watch.
         self._aliases: dict[int, set[int]] = {}
+        self._taking = threading.Lock()
+        self._poll = select.poll()
+        self._poll.register(self._fd, select.POLLIN)
+        tree.take_reports = self.take_queued
 
     def watch(self, entry: int, folder: Descriptor) -> bool:
         """True if the folder was not being watched until now."""
@@ -70,13 +79,37 @@ class Changes:
 
     def take_next(self) -> None:
         """The watcher thread's step."""
-        data, place = os.read(self._fd, 1 << 20), 0
+        self._poll.poll()
+        self.take_queued()
+        time.sleep(_GATHER_S)
+
+    def take_queued(self) -> None:
+        """Any thread may call. Afterwards every earlier event has had its effect on the tables."""
+        with self._taking:
+            (size,) = _SIZE.unpack(fcntl.ioctl(self._fd, termios.FIONREAD, bytes(_SIZE.size)))
+            if not size:
+                return
+            events, overflowed = self._parse(os.read(self._fd, size))
+            with self._tables.lock:
+                suspects = self._everything() if overflowed else set()
+                for (folder, name), mask in events.items():
+                    suspects |= self._suspects(folder, name, mask)
+                for entry in suspects:
+                    self._tree.doubt(entry)
+        # An answer that is on its way from the origin may predate the event.
+        check = functools.partial(self._check, since=time.monotonic())
+        tasks: list[Task] = [functools.partial(check, entry) for entry in suspects]
+        self._crew.submit(tasks, urgent=True)
+
+    def _parse(self, data: bytes) -> tuple[dict[tuple[int, bytes], int], bool]:
+        """What happened to each name of each folder, and whether events were lost."""
         events: dict[tuple[int, bytes], int] = {}
+        place, overflowed = 0, False
         while place < len(data):
             number, mask, _, length = _EVENT.unpack_from(data, place)
             place += _EVENT.size + length
             if mask & _OVERFLOW:
-                self._recheck_everything()
+                overflowed = True
                 continue
             number %= len(self._folders)
             name = data[place - length : place].rstrip(b"\0")
@@ -85,18 +118,15 @@ class Changes:
             if mask & _IGNORED:
                 self._folders[number] = 0
                 self._aliases.pop(number, None)
-        suspects = set()
-        with self._tables.lock:
-            for (folder, name), mask in events.items():
-                suspects |= self._suspects(folder, name, mask)
-        self._recheck(suspects)
-        time.sleep(_GATHER_S)
+        return events, overflowed
 
     def _suspects(self, folder: int, name: bytes, mask: int) -> set[int]:
         tables = self._tables
         entry = tables.find(folder, name) if name else folder
         node = tables.entry_node[entry]
         suspects = {entry} if node else set()
+        if not node and (folder, name) in self._tree.claims:  # it is about to become known
+            suspects.add(tables.ensure_entry(folder, name))
         if mask & _NAMES and tables.entry_node[folder]:
             suspects.add(folder)
             self._listings.forget(tables.path(folder))
@@ -108,19 +138,12 @@ class Changes:
                 self._tree.distrust_content(node)
         return suspects
 
-    def _recheck_everything(self) -> None:
-        checked = np.flatnonzero(self._tables.used(self._tables.fresh_until, ENTRIES) != 0)
-        self._recheck({ROOT, *checked.tolist()})
+    def _everything(self) -> set[int]:
+        checked = self._tables.used(self._tables.fresh_until, ENTRIES) != 0
+        return {ROOT, *np.flatnonzero(checked).tolist()}
 
-    def _recheck(self, entries: set[int]) -> None:
-        with self._tables.lock:
-            for entry in entries:
-                self._tree.doubt(entry)
-        tasks: list[Task] = [functools.partial(self._check, entry) for entry in entries]
-        self._crew.submit(tasks, urgent=True)
-
-    def _check(self, entry: int) -> None:
+    def _check(self, entry: int, since: float) -> None:
         try:
-            self._tree.check(entry)
+            self._tree.check(entry, since)
         except OSError:  # it stays in doubt; have the kernel ask again too
             self._tree.notices.entry(entry)

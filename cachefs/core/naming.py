@@ -237,34 +237,47 @@ class Naming:
     @contextlib.contextmanager
     def _losing_a_name(self, entry: int) -> Iterator[None]:
         """Around a call that unlinks or replaces `entry`. Open files and other links live on."""
-        tables, handles = self._tables, self._handles
+        tables = self._tables
         node = tables.entry_node[entry]
-        is_file = stat.S_ISREG(tables.modes[node]) and not tables.node_flags[node] & RETIRED
-        has_other_names = tables.attrs(node).nlink > 1 or self._follows_links
+        attrs = tables.attrs(node)
+        is_file = stat.S_ISREG(attrs.mode) and not tables.node_flags[node] & RETIRED
+        is_linked = not stat.S_ISDIR(attrs.mode) and (attrs.nlink > 1 or self._follows_links)
         if is_file:
             self.grace.extend(entry, node)
-        barred = is_file and not has_other_names and self._bar_opens(node)
-        if is_file and not barred and tables.open_count(node):
-            self._held_at = time.monotonic()
+        # No more is held than must be: NFS leaves a hidden name behind for such a file.
+        survives = is_linked or (not self._bar_opens(node) if is_file else tables.open_count(node))
+        with self._held(node) if is_file and survives else contextlib.nullcontext():
+            try:
+                with self._keeping_content(node if survives else 0):
+                    yield
+            except BaseException:
+                if is_file and not survives:
+                    with tables.lock:
+                        tables.node_flags[node] &= ~RETIRED
+                raise
+            if node:
+                with tables.lock:
+                    if not survives:
+                        self._tree.update(node, tables.attrs(node)._replace(nlink=0))
+                    self._tree.detach(entry)
+
+    @contextlib.contextmanager
+    def _held(self, node: int) -> Iterator[None]:
+        """Have the file open ourselves, so that it is held for whoever opens it meanwhile."""
+        tables, handles = self._tables, self._handles
+        self._held_at = time.monotonic()
+        handles.count_open(node, 1)
+        try:
             with contextlib.suppress(OSError):
                 file = handles.readable(node) or handles.open_by_name(node, os.O_RDONLY)
                 handles.hold(node, file, must=True)
-        # Only these are reached: NFS leaves a hidden name behind for a file that is held.
-        survives = node and not barred and (tables.open_count(node) or has_other_names)
-        survives = survives and not stat.S_ISDIR(tables.modes[node])
-        try:
-            with self._keeping_content(node if survives else 0):
-                yield
-        except BaseException:
-            if barred:
-                with tables.lock:
-                    tables.node_flags[node] &= ~RETIRED
-            raise
-        if node:
+            yield
+        finally:
+            handles.count_open(node, -1)
+            handles.let_go_if_closed(node)
             with tables.lock:
-                if not survives:
-                    self._tree.update(node, tables.attrs(node)._replace(nlink=0))
-                self._tree.detach(entry)
+                if tables.node_flags[node] & RETIRED:
+                    self._tree.retire(node)  # drops its content, unless it is still open
 
     def _bar_opens(self, node: int) -> bool:
         """Unless the file is open, refuse opens: nothing will hold it once its name is gone."""

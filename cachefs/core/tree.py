@@ -24,6 +24,7 @@ from cachefs.state.tables import DIRTY, ENTRIES, NO_XATTRS, RACY, RETIRED, ROOT,
 
 _FINE_TICK_NS = 12_000_000  # the kernel's clock for timestamps moves at least every 10 ms
 _COARSE_TICK_NS = 2_000_000_000
+_RECENT_NS = 5_000_000_000
 
 
 def stale() -> OSError:
@@ -52,6 +53,7 @@ class Tree:
         self.revision = 0  # counts up whenever a checkpoint would differ
         self.written: set[int] = set()  # dirty nodes that we have written since the last `follow`
         self.watch: Callable[[int, Descriptor], bool] = lambda entry, folder: False
+        self.take_reports: Callable[[], None] = lambda: None  # those that inotify has queued
         # Told of a version whose bytes may have changed.
         self.on_distrust: Callable[[Attrs], None] = lambda attrs: None
 
@@ -100,6 +102,8 @@ class Tree:
 
         path = self.path_in(folder, name) if name else b""
         attrs, target = self._origin.examine(path, lambda opened: self.watch(entry(), opened))
+        if attrs and abs(time.time_ns() - attrs.ctime_ns) < _RECENT_NS:
+            self.take_reports()  # or the write that made this version would later outdate it
         with tables.lock:
             found = entry() if attrs or not name else tables.find(folder, name)
             return found if found and self.observe(found, attrs, asked_at, target) else 0

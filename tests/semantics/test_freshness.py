@@ -1,9 +1,11 @@
 """Promises 1 and 4: what is seen of changes that do not go through the mount, and when."""
 
+import contextlib
 import errno
 import mmap
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -170,6 +172,30 @@ def test_a_change_shows_under_every_link_even_while_one_is_open(local):
         local.put("b/f", b"longer")
         eventually(lambda: os.stat(local.fast / "a/f").st_size == 6, PROMISED_S)
         assert local.read("a/f") == b"longer"
+
+
+def test_a_file_that_was_opened_after_its_change_is_not_outdated_by_the_report(local):
+    assert os.listdir(local.fast) == []
+    written = {str(number): noise(3 * BLOCK, number) for number in range(5)}
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for name, content in written.items():
+            local.put(name, content)
+            files[name] = stack.enter_context(open(local.fast / name, "rb"))
+        time.sleep(0.2)
+        assert {name: file.read() for name, file in files.items()} == written
+
+
+def test_a_change_during_the_first_lookup_is_not_lost(local):
+    assert os.listdir(local.fast) == []
+    with ThreadPoolExecutor(1) as pool:
+        for name in map(str, range(100)):
+            local.put(name, b"")
+            looking = pool.submit(os.stat, local.fast / name)
+            time.sleep(int(name) * 1e-5)
+            local.put(name, b"grown")
+            looking.result()
+    eventually(lambda: {e.stat().st_size for e in os.scandir(local.fast)} == {5}, PROMISED_S)
 
 
 def test_a_change_right_after_a_write_through_the_mount_is_seen(local):
