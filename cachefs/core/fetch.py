@@ -292,6 +292,9 @@ class Fetcher:
         def attempt() -> bytes:
             file = self._open(node)
             try:
+                if 0 < size < tables.sizes[node]:
+                    # The kernel's own read-ahead would fetch part of the next block twice.
+                    os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
                 data = origin.read(file, size, offset) if size else b""
                 if self._needs_acls and not offset:
                     self._note_xattrs(node, file)

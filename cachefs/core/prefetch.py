@@ -49,8 +49,8 @@ class Prefetcher:
     @property
     def batch_files(self) -> int:
         """Sorting pays in proportion to how densely a batch covers the disk."""
-        if not self.pace.settled and self.pace.limit <= 4:
-            return 16
+        if not self.pace.settled:  # enough to try the pace on, as it may yet prove to need sorting
+            return 4 * self.pace.limit
         return 1 << 16 if self.pace.has_arm else 256
 
     def each(

@@ -44,6 +44,7 @@ class Follower:
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
         self._readers: dict[int, _Reader] = {}
         self._latest = _Reader()
+        self._first_files: set[int] = set()  # of the plans that wait
         self._predecessors: dict[Plan, list[Plan]] = {}
 
     @property
@@ -55,6 +56,7 @@ class Follower:
         self.plans.append(plan)
         self._note_activity(plan, now)
         self.recent_opens = self.recent_predicted = 0.0
+        self._renew_patience()
         if len(self.plans) > _MOST_PLANS:
             self.remove(min(self.plans, key=lambda other: other.active_at))
 
@@ -86,6 +88,7 @@ class Follower:
         for plan in self.plans:
             if plan.index_is_stale():
                 plan.reindex()
+        self._first_files = {p.file_at[0] for p in self.plans if p.state == WAITING and len(p)}
         verdicts = []
         for file, thread in zip(files, threads, strict=True) if self.plans else ():
             reader = self._readers.get(thread)
@@ -206,7 +209,7 @@ class Follower:
     def _search(self, reader: _Reader, file: int) -> bool:
         reader.unplaced += 1
         sampled = reader.unplaced < _PATIENCE_OPENS or reader.unplaced % _PATIENCE_OPENS < 8
-        if not sampled and reader.plan is None:
+        if not sampled and reader.plan is None and file not in self._first_files:
             return False
         listed = []
         for plan in sorted(self.plans, key=lambda plan: not plan.is_live):
@@ -233,11 +236,17 @@ class Follower:
         plan.opens = max(plan.opens + 1, plan.predicted)
         if plan.state != FOLLOWING:
             plan.fetched_to = 0  # what was stored back then may be gone
+            self._renew_patience()
             for other in self.plans:
                 other.paused &= other is not plan and plan not in self.predecessors(other)
         plan.state = FOLLOWING
         reader.plan, reader.position, reader.step, reader.unplaced = plan, trail[-1], 1, 0
         reader.trails = {}
+
+    def _renew_patience(self) -> None:
+        """An epoch is about to start, so threads that fitted no plan may well fit one now."""
+        for reader in (self._latest, *self._readers.values()):
+            reader.unplaced = 0
 
     def _unlock_readers(self, plan: Plan) -> None:
         for reader in self._readers.values():

@@ -124,13 +124,14 @@ class Policy:
         # Probation ends well for as many as there is room for, then for those that came back.
         vacant_bytes = room_bytes - int(held.sizes[~held.dead].sum() - held.sizes[passing].sum())
         promoted = passing[np.cumsum(held.sizes[passing]) <= vacant_bytes]
-        residents = self._oldest_first(held, np.flatnonzero(free & resident))
+        residents = np.flatnonzero(free & resident)
         returners, stale = self._exchange(held, passing[len(promoted) :], residents)
         rank[promoted] = rank[returners] = _IDLE
         self._state[held.blocks[np.append(promoted, returners)]] |= _RESIDENT
 
         if planned.any():  # a job without a plan keeps a share against those with one
-            strays = np.concatenate([residents[len(stale) :][::-1], passing])
+            sound = np.setdiff1d(residents[state[residents] & _STRAY != 0], stale, True)
+            strays = np.concatenate([self._oldest_first(held, sound)[::-1], passing])
             strays = strays[state[strays] & _STRAY != 0]
             share_bytes = pressure.capacity_bytes * min(pressure.stray_share, 0.5)
             kept = strays[np.cumsum(held.sizes[strays]) <= share_bytes]
@@ -156,6 +157,9 @@ class Policy:
         stale_before = np.minimum(before, ages[np.searchsorted(self._hit_times, before)])
         order = np.argsort(-stale_before, kind="stable")
         passing, stale_before = passing[order], stale_before[order]
+        # Sorting every resident would cost most of a ranking, and in a steady state none is stale.
+        suspect = self._used[held.blocks[residents]] < stale_before.max(initial=0)
+        residents = self._oldest_first(held, residents[suspect])
         # Pair them by size: the strongest claim meets the oldest resident.
         ends = np.cumsum(held.sizes[residents])
         last_needed = np.searchsorted(ends, np.cumsum(held.sizes[passing]))

@@ -178,6 +178,17 @@ def test_a_script_that_ignores_the_order_puts_the_plan_to_sleep(stage):
     assert (plan.state, plan.front) == (FOLLOWING, 200)
 
 
+@pytest.mark.parametrize("early", [False, True], ids=["announced after", "announced before"])
+def test_a_plan_is_taken_up_at_once_after_reads_that_fitted_none(stage, early):
+    stage.plan(shuffled(2000, 0))
+    stage.play(shuffled(2000, 0))
+    plan = stage.plan(shuffled(2000, 1)) if early else None
+    stage.play(shuffled(200, 0, first=5000))
+    plan = plan or stage.plan(shuffled(2000, 1))
+    assert stage.play(shuffled(2000, 1)[:20]) == 1
+    assert plan.front == 20
+
+
 def test_files_listed_many_times_are_followed_by_position(stage):
     files = random.Random(0).choices(range(1, 200), k=3000)
     plan = stage.plan(files)
