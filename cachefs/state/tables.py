@@ -15,13 +15,13 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import threading
 
 import numpy as np
 from xxhash import xxh32_intdigest
 
 from cachefs.attrs import ATTRS, Attrs
 from cachefs.state.index import Index
+from cachefs.state.lock import BriefLock
 from cachefs.state.memory import Arena, Column
 
 ROOT = 1  # both the root's entry and its node
@@ -50,7 +50,7 @@ def rows_that_fit() -> int:
 class Tables:
     def __init__(self, block_bytes: int, lanes: int, rows: int) -> None:
         self.block_bytes = block_bytes
-        self.lock = threading.RLock()  # private to each process; only the keeper takes it
+        self.lock = BriefLock()  # private to each process; only the keeper takes it
         arena = Arena(rows * (200 + _TEXT_BYTES_PER_ROW + 2 * lanes) + (1 << 20))
         column = arena.column
         self.counts = column("Q", 4)
