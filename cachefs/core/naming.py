@@ -27,7 +27,8 @@ from cachefs.state.tables import RETIRED
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
 
-_LATE_CLOSE_S = 0.25  # `close` returns before the kernel has told us of it
+_LATE_CLOSE_S = 0.5  # `close` returns before the kernel has told us of it
+_HIDDEN_PREFIXES = ".nfs", ".fuse_hidden"  # of files unlinked while open
 
 
 class Naming:
@@ -44,7 +45,6 @@ class Naming:
         self._handles, self._writing, self._listings = handles, writing, listings
         self._follows_links = state.config.follow_symlinks
         self.grace = Grace(handles)
-        self._held_at = 0.0  # when an open file last lost a name
 
     def create(
         self, parent: int, name: bytes, flags: int, mode: int, umask: int, caller: Caller
@@ -119,7 +119,7 @@ class Naming:
         with self._changing(place) as (entry,):
             folder = self._folder(place)
             with self._losing_a_name(entry), acting_as(caller):
-                (self._rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
+                (_rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
             if is_folder:
                 self._listings.forget(self._tree.path_in(*place))
 
@@ -143,17 +143,6 @@ class Naming:
             if not same_file:
                 with tables.lock:
                     self._move(old, new)
-
-    def _rmdir(self, name: bytes, dir_fd: int) -> None:
-        """A file that was closed and then unlinked may linger under a network's hidden name."""
-        deadline = self._held_at + _LATE_CLOSE_S
-        while True:
-            try:
-                return os.rmdir(name, dir_fd=dir_fd)
-            except OSError as error:
-                if error.errno != errno.ENOTEMPTY or time.monotonic() > deadline:
-                    raise
-            time.sleep(_LATE_CLOSE_S / 25)
 
     def _move(self, old: Name, new: Name) -> None:
         """Swap what two names lead to. Unless this is an exchange, the second leads nowhere."""
@@ -265,7 +254,6 @@ class Naming:
     def _held(self, node: int) -> Iterator[None]:
         """Have the file open ourselves, so that it is held for whoever opens it meanwhile."""
         tables, handles = self._tables, self._handles
-        self._held_at = time.monotonic()
         handles.count_open(node, 1)
         try:
             with contextlib.suppress(OSError):
@@ -290,3 +278,26 @@ class Naming:
                 tables.node_flags[node] &= ~RETIRED
                 return False
             return True
+
+
+def _rmdir(name: bytes, dir_fd: int) -> None:
+    """A file that was closed and then unlinked may linger for a moment under a hidden name."""
+    deadline = time.monotonic() + _LATE_CLOSE_S
+    while True:
+        try:
+            return os.rmdir(name, dir_fd=dir_fd)
+        except OSError as error:
+            is_late = error.errno == errno.ENOTEMPTY and time.monotonic() < deadline
+            if not (is_late and _holds_only_hidden_names(name, dir_fd)):
+                raise
+        time.sleep(_LATE_CLOSE_S / 100)
+
+
+def _holds_only_hidden_names(name: bytes, dir_fd: int) -> bool:
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        folder = Descriptor(os.open(name, flags, dir_fd=dir_fd))
+        with folder, os.scandir(folder.fd) as rest:
+            return all(each.name.startswith(_HIDDEN_PREFIXES) for each in rest)
+    except OSError:
+        return False

@@ -81,8 +81,10 @@ class FusepyEngine:
         config = self._config
         source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
         options = dict.fromkeys(mount_options(config), True)
-        # A followed link turns from a link into its target, which only a lookup may report.
-        names_valid_s = 0 if config.follow_symlinks else min(SHORT_TIMEOUT_S, config.ttl_s)
+        # Only a lookup can report that a new link has turned into its target, or, before the
+        # kernel asks for a file's permissions, that the file is gone and may be created.
+        always_look_up = config.follow_symlinks or config.allow_other
+        names_valid_s = 0 if always_look_up else min(SHORT_TIMEOUT_S, config.ttl_s)
         fuse.fuse_operations = _Table
         _Binding(
             _Operations(core),
@@ -170,12 +172,10 @@ class _Operations:
         return {**fields, "st_blksize": 128 << 10}
 
     def readlink(self, path: str) -> str:
-        return self._files.readlink(self._node(path)).decode(_ENCODING)
+        return self._files.readlink(self._still(stat.S_IFLNK, path)).decode(_ENCODING)
 
     def open(self, path: str, info: Any) -> None:
-        node, caller = self._node(path), _caller()
-        if not stat.S_ISREG(self._tables.modes[node]):
-            raise stale()  # the kernel still takes it for the file that it replaced
+        node, caller = self._still(stat.S_IFREG, path), _caller()
         if info.flags & os.O_ACCMODE == os.O_RDONLY:  # the origin itself judges a writer
             self._files.require_acl(node, caller)
         with self._tables.lock:
@@ -323,6 +323,16 @@ class _Operations:
 
     def _node(self, path: str | None) -> int:
         return ROOT if path == "/" else self._found(path)[0]
+
+    def _still(self, kind: int, path: str) -> int:
+        """The kernel remembers `path` as of this kind. If it is wrong, have it look again."""
+        try:
+            node = self._node(path)
+        except FileNotFoundError:
+            raise stale() from None
+        if stat.S_IFMT(self._tables.modes[node]) != kind:
+            raise stale()
+        return node
 
     def _split(self, path: str) -> tuple[int, bytes]:
         folder, _, name = path.rpartition("/")

@@ -206,6 +206,15 @@ def test_a_change_right_after_a_write_through_the_mount_is_seen(local):
         eventually(lambda new=new: outcome(local.read, "f") == new, PROMISED_S)
 
 
+def test_a_name_that_was_just_deleted_at_the_origin_can_be_created(local):
+    local.put("f", b"old")
+    assert local.read("f") == b"old"
+    (local.data / "f").unlink()
+    local.command("refresh")
+    (local.fast / "f").write_bytes(b"new")
+    assert (local.data / "f").read_bytes() == b"new"
+
+
 def test_appends_from_both_sides_all_arrive(local):
     with opened(local.fast / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as ours:
         with opened(local.data / "log", os.O_WRONLY | os.O_APPEND) as theirs:
