@@ -14,6 +14,7 @@ import errno
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -61,6 +62,17 @@ class _Flight:
         self.error: OSError | None = None
 
 
+class _Opening:
+    """One descriptor for all the blocks of a file that are being fetched at once.
+
+    On a FUSE origin each open drops the pages that the other fetches are about to copy.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.file: Descriptor | None = None
+
+
 class Fetcher:
     def __init__(
         self,
@@ -77,6 +89,7 @@ class Fetcher:
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
         self._needs_acls = state.config.allow_other
         self._flights: dict[Key, _Flight] = {}
+        self._openings = weakref.WeakValueDictionary[int, _Opening]()
 
     def is_at_hand(self, node: int, index: int) -> bool:
         """Stored, or about to be."""
@@ -287,19 +300,27 @@ class Fetcher:
 
     def _visit(self, node: int, offset: int, size: int) -> bytes:
         """Open the origin's file, read `size` bytes if any, and prove that it is this version."""
-        tables, origin = self._tables, self._origin
+        tables, origin, opening = self._tables, self._origin, _Opening()
+        if is_part := 0 < size < tables.sizes[node]:
+            with tables.lock:
+                opening = self._openings.setdefault(node, opening)
 
         def attempt() -> bytes:
-            file = self._open(node)
+            with opening.lock:
+                file = opening.file = opening.file or self._open(node)
             try:
-                if 0 < size < tables.sizes[node]:
+                if is_part:
                     # The kernel's own read-ahead would fetch part of the next block twice.
                     os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
                 data = origin.read(file, size, offset) if size else b""
                 if self._needs_acls and not offset:
                     self._note_xattrs(node, file)
                 self._require_version(node, file)
+            except _Mismatch:
+                opening.file = None
+                raise
             except OSError as error:
+                opening.file = None
                 if not tables.node_flags[node] & RETIRED:
                     self._handles.let_go(node)  # the retry opens it afresh
                 raise _Mismatch if error.errno == errno.EISDIR else error from None
