@@ -92,6 +92,10 @@ def unmap_pages(address: int, length: int) -> None:
     _checked(_libc.madvise(_long(address), _long(length), 4))
 
 
+def current_cpu() -> int:
+    return _checked(_libc.sched_getcpu())
+
+
 def die_with_parent() -> None:
     _checked(_libc.prctl(1, _long(signal.SIGKILL)))
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cachefs.core.health import Health
+from cachefs.core.huddle import HUDDLE
 from cachefs.origin.pace import LEVELS, Concurrency
 
 # Returns how many bytes it read from the origin, or None if it had nothing to read.
@@ -45,6 +46,7 @@ class Crew:
         size = None
         while task := self._next(size):
             try:
+                HUDDLE.join()
                 size = task()
             except Exception:
                 size = None
