@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
 import subprocess
 
 from cachefs import linux
+from cachefs.channel import list_mounts
 from cachefs.config import MountConfig
 from cachefs.errors import CachefsError
 
@@ -69,6 +71,8 @@ def detach(mountpoint: str, lazy: bool, abort: bool = False) -> None:
         flags = (linux.MNT_DETACH if lazy else 0) | (linux.MNT_FORCE if abort else 0)
         linux.unmount(os.fsencode(mountpoint), flags)
         return
+    if abort:
+        _abort(mountpoint)
     command = [fusermount(), "-uz" if lazy else "-u", "--", mountpoint]
     result = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env={**os.environ, "LC_ALL": "C"}
@@ -76,3 +80,12 @@ def detach(mountpoint: str, lazy: bool, abort: bool = False) -> None:
     if result.returncode:
         busy = "busy" in result.stderr
         raise OSError(errno.EBUSY if busy else errno.EPERM, " ".join(result.stderr.split()))
+
+
+def _abort(mountpoint: str) -> None:
+    """The way that is open to a mount's owner, wherever fusectl is mounted."""
+    for mount in list_mounts():
+        if mount.mountpoint == mountpoint:
+            switch = f"/sys/fs/fuse/connections/{mount.connection}/abort"
+            with contextlib.suppress(OSError), open(switch, "wb", 0) as file:
+                file.write(b"1")

@@ -1,5 +1,6 @@
 """Runs cachefs with one function booby-trapped. The daemon forks from here, and so inherits it."""
 
+import errno
 import json
 import os
 import pkgutil
@@ -32,15 +33,15 @@ def crash_process(trigger):
 
 
 def lack_memory(trigger):
-    raise OSError(12, "Cannot allocate memory")
+    raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
 
 def lack_the_call(trigger):
-    raise OSError(38, "Function not implemented")
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
 
-def find_nothing(trigger):
-    raise OSError("not found")
+def lack_support(trigger):
+    raise OSError(errno.EOPNOTSUPP, "Operation not supported")
 
 
 def _set_trap(point, action, trigger, after, matching):

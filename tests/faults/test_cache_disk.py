@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 
+from tests.faults import sabotage
 from tests.faults.checks import assert_caches_again, assert_reads, origin_bytes_for
-from tests.harness import eventually, make_files
+from tests.harness import cachefs, disk_usage, eventually, make_files
 from tools.soak.disk import unwritable
 
 
@@ -68,6 +69,19 @@ def test_a_read_only_disk_still_serves_what_it_holds(data, disk, mount):
     fast.unmount()
     with read_only(disk):
         assert origin_bytes_for(fast.mount(), files) == 0
+
+
+def test_a_disk_that_cannot_punch_holes_keeps_to_the_size(data, mount):
+    files = make_files(data, 240, 100_000)
+    trap = sabotage.command("cachefs.linux:fallocate", sabotage.lack_support, data)
+    fast = mount(data, "--size", "12M", command=trap)
+    names = list(files)
+    for part in range(3):
+        fast.warm(names[part::3])
+        cachefs("evict", fast / "c0", fast / "c1")
+        assert disk_usage(fast.cache) < 14 << 20  # a segment more, while one is rewritten
+    assert origin_bytes_for(fast, files) < 200 * 100_000
+    assert not any(fast.status()["errors"].values())
 
 
 def test_without_a_cache_a_file_is_still_fetched_only_once_for_one_reading(data, disk, mount):

@@ -105,6 +105,22 @@ def test_readers_that_wait_for_the_origin_can_be_interrupted(data, slow, mount):
         slow.heal()
 
 
+@pytest.mark.parametrize("manner", ["direct", "fullblock"])
+def test_a_reader_that_waits_in_a_read_can_be_killed(data, slow, mount, manner):
+    (name,) = make_files(data, 1, 3 << 20)
+    fast = mount(slow.path)
+    slow.hold("read")
+    reader = subprocess.Popen(
+        ["dd", f"if={fast / name}", "of=/dev/null", "bs=4k", f"iflag={manner}"]
+    )
+    try:
+        slow.wait_held()
+        reader.kill()
+        assert reader.wait(10) == -signal.SIGKILL
+    finally:
+        slow.heal()
+
+
 def test_an_origin_that_is_unmounted_and_mounted_again(data, files, slow, mount, engine):
     fast = mount(slow.path, "--engine", engine)
     cached, cold = warm_all_but_one(fast, files)

@@ -1,6 +1,7 @@
 """What must stay flat as files, folders and clients grow in number, told by counts."""
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from cachefs.channel import Channel, pack_paths
+from cachefs.state.tables import ENTRIES
+from cachefs.store.metadata import Metadata
+from cachefs.store.snapshot import read_manifest
 from tests.faults.checks import assert_reads, origin_bytes_for
-from tests.harness import COMMAND, eventually, make_files
+from tests.harness import COMMAND, cachefs, eventually, make_files
 from tools.soak.clients import Clients, reader
 from tools.soak.dataset import Dataset
 
@@ -24,6 +28,15 @@ def anonymous_bytes(fast):
     return sum(int(rollup.split("Anonymous:")[1].split()[0]) << 10 for rollup in rollups)
 
 
+def rows_saved(fast):
+    fast.unmount()
+    metadata = Metadata(str(fast.cache), lambda inside: None)
+    counts = read_manifest(metadata)["counts"]
+    metadata.close()
+    fast.mount()
+    return counts[ENTRIES]
+
+
 def walk(top):
     return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
 
@@ -32,7 +45,6 @@ def test_5000_folders_under_a_limit_of_256_descriptors_with_flat_memory(data, mo
     files = make_files(data, 5000, 10, folders=5000)
     fast = mount(data, command=["prlimit", "--nofile=256", *COMMAND])
     assert fast.warm(files)["fetched"] == 5000
-    assert len(walk(fast.path)) == 5000
     before = anonymous_bytes(fast)
     assert origin_bytes_for(fast, files) == 0
     assert len(walk(fast.path)) == 5000
@@ -49,6 +61,18 @@ def test_a_walk_after_a_remount_asks_one_stat_a_folder(data, mount, ttl, stats):
     assert fast.status()["origin_calls"] <= stats
     assert len(walk(fast.path)) == 400
     assert fast.status()["origin_calls"] == 21 * stats
+
+
+def test_a_remount_drops_the_rows_of_deleted_files_and_keeps_the_rest(data, mount):
+    kept, doomed = make_files(data / "kept", 10, 5000), make_files(data / "doomed", 2500, 10)
+    fast = mount(data, "--ttl", "inf")
+    fast.warm(["doomed", "kept"])
+    cachefs("warm", "--cancel", "--mount", fast.path)
+    shutil.rmtree(fast / "doomed")
+    before = rows_saved(fast)
+    assert origin_bytes_for(fast, {f"kept/{name}": content for name, content in kept.items()}) == 0
+    assert rows_saved(fast) < 100 < len(doomed) < before
+    assert os.listdir(fast.path) == ["kept"]
 
 
 def test_256_readers_meet_no_error(data, mount, engine):

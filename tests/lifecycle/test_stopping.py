@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -94,6 +96,20 @@ def test_unmount_clears_a_dead_mount(data, mount, engine):
     assert "cachefs mount" in cachefs("status", fast.path, check=False).stderr
     fast.unmount()
     assert os.listdir(fast.path) == []
+
+
+def test_a_lazy_unmount_frees_the_callers_of_a_daemon_that_does_not_answer(data, files, mount):
+    fast = mount(data)
+    for pid in fast.pids[1:]:
+        os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(errno_of, fast.read, next(iter(files)))
+        impatient = "from cachefs.daemon import unmount as u; u._ANSWER_PATIENCE_S = 0.3; "
+        subprocess.run(
+            [sys.executable, "-c", f"{impatient}u.unmount('{fast.path}', True)"], timeout=20
+        )
+        assert waiting.result() in (errno.ECONNABORTED, errno.ENOTCONN)
+    assert not fast.is_mounted()
 
 
 def test_a_dead_mount_over_its_own_origin_is_cleared(data, files, mount, engine):
