@@ -7,7 +7,7 @@ so to one thread at a time.
 
 from __future__ import annotations
 
-from time import monotonic
+from time import monotonic, sleep
 
 from cachefs.attrs import ATTRS
 from cachefs.state.board import EVENT, TRAIL_EVENTS, Count, Flag
@@ -31,6 +31,8 @@ _RAM_OPENS, _SSD_OPENS, _SSD_BYTES = (
     int(Count.SSD_BYTES),
 )
 _TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
+_FEEDING = int(Flag.FEEDING)
+_FEEDER_POLL_S, _FEEDER_PATIENCE_S = 0.00002, 0.1
 
 
 class Hits:
@@ -68,6 +70,10 @@ class Hits:
             self.count_open(node, -1)
             return False
         self._counters[_RAM_OPENS if fed == FED_AND_OPENED else _SSD_OPENS] += 1
+        if self._board.flags[_FEEDING] == node:  # no store should meet this reader's page locks
+            deadline = monotonic() + _FEEDER_PATIENCE_S
+            while self._board.flags[_FEEDING] == node and monotonic() < deadline:
+                sleep(_FEEDER_POLL_S)
         return True
 
     def release(self, node: int) -> bool:

@@ -1,9 +1,9 @@
 """The feeder process: puts the files that a reader will open next into the kernel's page cache.
 
 It also sends the keeper's notices. Both kinds of notification can block behind a request, so they
-come from a process that answers none. A store carries no version, so three things order it with
-writes: `Flag.FEEDING` is set before the node is looked at, the keeper waits for that flag to move
-before it lets a writer in, and so does a notice before it invalidates the node.
+come from a process that answers none. A store carries no version, so it must be ordered with
+writes: `Flag.FEEDING` is set before the last look at the node, and an open or a notice first makes
+itself known and then waits for that flag to move.
 """
 
 from __future__ import annotations
@@ -60,20 +60,24 @@ class Feeder:
         tables, flags = self._tables, self._board.flags
         # A store needs the kernel to know the inode, and this spares the reader its lookup.
         size = os.lstat(self._prefix + tables.path(entry)).st_size
-        flags[_FEEDING] = node
-        try:
-            for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
-                parts = self._hits.content(node, offset, MOST_READ_BYTES)
-                written = tables.writers[node] or tables.node_flags[node] & (DIRTY | RETIRED)
-                if not parts or written or tables.fed[node] != QUEUED:
+        stamp = tables.node_stamp[node]
+        for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
+            parts = self._hits.content(node, offset, MOST_READ_BYTES)
+            flags[_FEEDING] = node
+            try:
+                # An open file may be written, and its reads lock pages. A store that waits for a
+                # page cannot be killed, and would keep a dead daemon's callers hanging.
+                taken = tables.open_count(node) or tables.node_flags[node] & (DIRTY | RETIRED)
+                outdated = tables.node_stamp[node] != stamp or tables.fed[node] != QUEUED
+                if not parts or taken or outdated:
                     return
                 length = sum(map(len, parts))
                 self._notify(abi.NOTIFY_STORE, abi.STORE_OUT.pack(node, offset, length), *parts)
-                self._counters[Count.FED_BYTES] += length
-            if tables.fed[node] == QUEUED:
-                tables.fed[node] = FED
-        finally:
-            flags[_FEEDING] = 0
+            finally:
+                flags[_FEEDING] = 0
+            self._counters[Count.FED_BYTES] += length
+        if tables.fed[node] == QUEUED:
+            tables.fed[node] = FED
 
     def _send_notices(self) -> None:
         tables = self._tables
