@@ -13,7 +13,7 @@ from cachefs.store import snapshot
 from cachefs.store.label import FORMAT, Label, read_label, write_label
 from cachefs.store.metadata import Metadata, seal
 from cachefs.store.record import DamagedError
-from tools.soak.disk import unwritable
+from tools.soak.disk import Disk, unwritable
 
 
 @pytest.fixture
@@ -21,6 +21,12 @@ def metadata(tmp_path):
     made = Metadata(str(tmp_path), lambda inside: None)
     yield made
     made.close()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with Disk(tmp_path / "ssd", 8 << 20) as ssd:
+        yield ssd
 
 
 def commit(metadata, values):
@@ -62,12 +68,14 @@ def test_a_file_that_was_deleted_or_cut_is_not_entered_again(metadata, tmp_path,
     assert metadata.get(b"key") == b"anew"
 
 
-def test_a_disk_that_refuses_is_not_taken_for_damage(metadata, tmp_path):
+def test_a_disk_that_refuses_is_not_taken_for_damage(disk):
+    metadata = Metadata(str(disk.path), lambda inside: None)
     commit(metadata, {b"key": b"value"})
     metadata.close()
-    with unwritable(tmp_path), pytest.raises(PermissionError):
+    with unwritable(disk.path), pytest.raises(PermissionError):
         commit(metadata, {b"key": b"other"})
     assert metadata.get(b"key") == b"value"
+    metadata.close()
 
 
 def test_a_snapshot_writes_only_what_differs(metadata):

@@ -68,6 +68,7 @@ class Disk:
             yield
         finally:
             ballast.unlink()
+            _keep(self.path)
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -94,6 +95,7 @@ def unwritable(folder: Path) -> Iterator[None]:
         yield
     finally:
         subprocess.run(["chattr", "-R", "-i", folder], capture_output=True)
+        _keep(folder)
 
 
 def flip(path: Path, rng: random.Random, count: int) -> None:
@@ -103,6 +105,11 @@ def flip(path: Path, rng: random.Random, count: int) -> None:
         for place in rng.sample(range(size), min(count, size)):
             byte = os.pread(file.fileno(), 1, place) or b"\0"
             os.pwrite(file.fileno(), bytes([byte[0] ^ 0xFF]), place)
+
+
+def _keep(folder: Path) -> None:
+    """Or a loss of power could bring back the fault that has just been ended."""
+    _run("sync", "--file-system", folder)
 
 
 def _run(*command: str | Path) -> None:
