@@ -1,6 +1,7 @@
 """A full, read-only or failing cache disk: one warning, and caching resumes by itself."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -80,7 +81,8 @@ def test_a_disk_that_cannot_punch_holes_keeps_to_the_size(data, mount):
         fast.warm(names[part::3])
         cachefs("evict", fast / "c0", fast / "c1")
         assert disk_usage(fast.cache) < 14 << 20  # a segment more, while one is rewritten
-    assert origin_bytes_for(fast, files) < 200 * 100_000
+    assert json.loads(cachefs("verify", fast.path, "--json").stdout)["files"] >= 20
+    assert_reads(fast, files)
     assert not any(fast.status()["errors"].values())
 
 
