@@ -2,7 +2,7 @@
 
 A notification can block behind a request that the keeper has yet to answer, so the keeper never
 sends one. It counts up in shared memory, which cannot block, fill or be lost in a crash, and the
-direct engine's notifier follows. The fusepy engine has short timeouts instead.
+direct engine's notifier follows. The fusepy engine lets the kernel keep nothing instead.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from cachefs.state.memory import Column
 from cachefs.state.mount import MountState
 from cachefs.state.tables import ENTRIES, NODES, Tables
 
-SHORT_TIMEOUT_S = 1.0  # for names that are absent, and for all names under fusepy
+SHORT_TIMEOUT_S = 1.0  # for names that are absent
 
 _PATIENCE_S = 10.0
 

@@ -1,7 +1,9 @@
 """The fusepy engine: libfuse 2's threads inside the keeper, calling the core by path.
 
 libfuse keeps one kernel inode for each path and has no notifications, so this engine lets the
-kernel keep very little: names for a second, attributes not at all, pages until the next open.
+kernel keep only pages, until the next open. Even a name that is kept for a second does harm: it
+gives EIO if the file has changed its kind, and if the file has gone, renaming it to itself
+deadlocks libfuse.
 """
 
 from __future__ import annotations
@@ -20,7 +22,6 @@ from cachefs.config import MountConfig
 from cachefs.core.assembly import Core
 from cachefs.core.handles import READER, new_handle
 from cachefs.core.hits import Found, Hits
-from cachefs.core.notices import SHORT_TIMEOUT_S
 from cachefs.core.tree import stale
 from cachefs.core.writing import Edit
 from cachefs.engines.mounting import mount_options
@@ -81,10 +82,6 @@ class FusepyEngine:
         config = self._config
         source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
         options = dict.fromkeys(mount_options(config), True)
-        # Only a lookup can report that a new link has turned into its target, or, before the
-        # kernel asks for a file's permissions, that the file is gone and may be created.
-        always_look_up = config.follow_symlinks or config.allow_other
-        names_valid_s = 0 if always_look_up else min(SHORT_TIMEOUT_S, config.ttl_s)
         fuse.fuse_operations = _Table
         _Binding(
             _Operations(core),
@@ -98,7 +95,7 @@ class FusepyEngine:
             hard_remove=True,
             big_writes=True,
             nonempty=config.origin == config.mountpoint,
-            entry_timeout=names_valid_s,
+            entry_timeout=0,
             attr_timeout=0,
             **options,
         )
@@ -325,7 +322,7 @@ class _Operations:
         return ROOT if path == "/" else self._found(path)[0]
 
     def _still(self, kind: int, path: str) -> int:
-        """The kernel remembers `path` as of this kind. If it is wrong, have it look again."""
+        """The kernel has just seen `path` as of this kind. If it is not, have it look again."""
         try:
             node = self._node(path)
         except FileNotFoundError:

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.harness import cachefs, eventually, make_files
 from tests.semantics.sites import BLOCK, attributes, contents, noise, opened
 
+MOSTLY = 160  # of the 230 files left: a feeder that is overtaken skips a batch
+
 
 def test_reading_fills_the_cache_without_warm(remote):
     files = make_files(remote.data, 30, (0, 5 * BLOCK))
@@ -114,39 +116,57 @@ def test_metadata_listings_and_content_survive_a_remount(engine, data, slow, mou
     assert (calls["open"], calls["read"], calls["readdir"]) == (0, 0, 0)
 
 
-def test_a_warmed_order_is_fed_also_after_the_pages_were_dropped(data, slow, mount):
-    files = make_files(data, 200, 20_000)
-    order = random.Random(0).sample(list(files), len(files))
-    fast = mount(slow.path)
-    fast.warm(order)
-    slow.reset()
-    for _ in "just warmed", "dropped and warmed again":
-        assert all(fast.read(name) == files[name] for name in order[:20])
-        eventually(lambda: max(plan["fed_ahead"] for plan in fast.status()["plans"]) == 180)
-        before = fast.status()
-        assert all(fast.read(name) == files[name] for name in order[20:])
-        after = fast.status()
-        assert after["opens_by_tier"]["ram"] - before["opens_by_tier"]["ram"] == 180
-        assert after["ssd_bytes"] == before["ssd_bytes"]
-        random.Random(1).shuffle(order)
-        fast.forget_pages(files)
-        fast.warm(order)
-    assert slow.counters()["read_bytes"] == 0
+def read_all(fast, files, names):
+    """Returns how many of the opens found their file fed, and how many bytes the SSD served."""
+    before = fast.status()
+    assert all(fast.read(name) == files[name] for name in names)
+    after = fast.status()
+    from_ram = after["opens_by_tier"]["ram"] - before["opens_by_tier"]["ram"]
+    return from_ram, after["ssd_bytes"] - before["ssd_bytes"]
 
 
-def test_pages_that_the_kernel_drops_are_fed_again(data, mount):
-    files = make_files(data, 200, 20_000)
-    order, fast = list(files), mount(data)
-    fast.warm(order)
-    assert all(fast.read(name) == files[name] for name in order[:20])
-    eventually(lambda: fast.status()["plans"][0]["fed_ahead"] == 180)
-    fed_bytes = fast.status()["fed_bytes"]
-    for name in order[20:]:
+def drop_pages(fast, names):
+    for name in names:
         # An open for reading would be taken for the reader's progress.
         with opened(fast / name, os.O_WRONLY) as fd:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-    assert all(fast.read(name) == files[name] for name in order[20:25])
-    eventually(lambda: fast.status()["fed_bytes"] >= fed_bytes + 175 * 20_000)
-    before = fast.status()["opens_by_tier"]["ram"]
-    assert all(fast.read(name) == files[name] for name in order[25:])
-    assert fast.status()["opens_by_tier"]["ram"] - before >= 174  # the last may still be on its way
+
+
+def wait_for_the_feeder(fast, fed_bytes=0):
+    """Until it has fed most files since `fed_bytes`, and then nothing more."""
+    history = [fed_bytes]
+
+    def has_settled():
+        history.append(fast.status()["fed_bytes"])
+        return history[-1] >= fed_bytes + MOSTLY * 20_000 and len(set(history[-10:])) == 1
+
+    eventually(has_settled)
+
+
+def test_a_warmed_order_is_fed_also_after_the_pages_were_dropped(data, slow, mount):
+    files = make_files(data, 250, 20_000)
+    fast = mount(slow.path)
+    for epoch in range(2):
+        order = random.Random(epoch).sample(list(files), len(files))
+        fast.warm(order)
+        drop_pages(fast, files)
+        slow.reset()
+        fed_bytes = fast.status()["fed_bytes"]
+        read_all(fast, files, order[:20])
+        wait_for_the_feeder(fast, fed_bytes)
+        from_ram, ssd_bytes = read_all(fast, files, order[20:])
+        assert from_ram >= MOSTLY and ssd_bytes <= (230 - MOSTLY) * 20_000
+        assert slow.counters()["read_bytes"] == 0
+
+
+def test_fed_pages_that_the_kernel_drops_are_fed_again(data, mount):
+    files = make_files(data, 250, 20_000)
+    order, fast = list(files), mount(data)
+    fast.warm(order)
+    read_all(fast, files, order[:20])
+    wait_for_the_feeder(fast)
+    drop_pages(fast, order[20:])
+    fed_bytes = fast.status()["fed_bytes"]
+    read_all(fast, files, order[20:55])
+    wait_for_the_feeder(fast, fed_bytes)
+    assert read_all(fast, files, order[55:])[0] >= MOSTLY - 35

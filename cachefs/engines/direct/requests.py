@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cachefs import channel
 from cachefs.core.assembly import Core
 from cachefs.core.handles import READER
+from cachefs.core.listings import RECORD
 from cachefs.core.notices import SHORT_TIMEOUT_S
 from cachefs.core.tree import stale
 from cachefs.core.writing import UTIME_NOW, Edit
@@ -159,6 +160,16 @@ class Handlers:
     def _on_readdir(self, r: Request) -> Buffer:
         handle, cookie, size = abi.READ_IN.unpack_from(r.body)
         return self._files.listing(r.node, handle, from_start=not cookie).slice(cookie, size)
+
+    def _on_readdirplus(self, r: Request) -> bytes:
+        """The same names, each behind an empty description: a listing costs no `stat`."""
+        records, room = self._on_readdir(r), abi.READ_IN.unpack_from(r.body)[2]
+        reply, place, nothing = bytearray(), 0, bytes(abi.ENTRY_OUT.size)
+        while place + RECORD.size <= len(records) and len(reply) < room:
+            length = RECORD.size + (RECORD.unpack_from(records, place)[2] + 7 & ~7)
+            reply += nothing + records[place : place + length]
+            place += length
+        return bytes(reply[:room])
 
     def _on_releasedir(self, r: Request) -> None:
         self._files.releasedir(r.handle)
