@@ -49,8 +49,6 @@ class Prefetcher:
     @property
     def batch_files(self) -> int:
         """Sorting pays in proportion to how densely a batch covers the disk."""
-        if not self.pace.settled:  # enough to try the pace on, as it may yet prove to need sorting
-            return 4 * self.pace.limit
         return 1 << 16 if self.pace.has_arm else 256
 
     def each(
@@ -98,7 +96,7 @@ class Prefetcher:
         urgent: bool = False,
     ) -> None:
         """Queue these nodes' blocks. Each is skipped if no longer `wanted` when its turn comes."""
-        if self.pace.has_arm:
+        if self.pace.may_have_arm:
             files = sorted(files, key=lambda file: self._position(file[0]))
         tasks: list[Task] = []
         parcel = self._fetcher.new_parcel()

@@ -35,7 +35,11 @@ class Concurrency:
     @property
     def has_arm(self) -> bool:
         """Requests are served one after another, so their order decides the speed."""
-        return self.settled and self._level <= _ARM_LEVEL
+        return self.settled and self.may_have_arm
+
+    @property
+    def may_have_arm(self) -> bool:
+        return self._level <= _ARM_LEVEL
 
     def interrupt(self) -> None:
         """The work ran out, so the sample under way says nothing about the origin."""

@@ -18,7 +18,7 @@ def test_a_disk_is_read_in_physical_order_with_few_requests(data, tmp_path, moun
         inodes = [(data / path).stat().st_ino for op, path in disk.trace() if op == "read"]
         assert fast.status()["origin_concurrency"] <= 16  # it may be trying the next level
     ranks = {inode: rank for rank, inode in enumerate(sorted(inodes))}
-    steps = [abs(ranks[b] - ranks[a]) for a, b in itertools.pairwise(inodes[200:])]
+    steps = [abs(ranks[b] - ranks[a]) for a, b in itertools.pairwise(inodes)]
     assert sum(step <= 8 for step in steps) > 0.7 * len(steps)
 
 
