@@ -48,6 +48,8 @@ def test_a_stuck_read_holds_up_no_other_file(remote):
 
 def test_concurrent_misses_are_fetched_once(remote):
     files = {"small": remote.put("small", noise(100)), "large": remote.put("large", noise(300_000))}
+    # By the daemon's count: the origin's kernel reads ahead afresh for each open of a large file.
+    before = remote.origin_bytes()
     remote.slow.hold("read")
     with ThreadPoolExecutor(17) as pool:
         results = pool.map(remote.read, [*files] * 8)
@@ -58,7 +60,7 @@ def test_concurrent_misses_are_fetched_once(remote):
             remote.slow.release()
         assert list(results) == [*files.values()] * 8
         assert warming.result()["failed"] == 0
-    assert remote.slow.counters()["read_bytes"] == 300_100
+    assert remote.origin_bytes() - before == 300_100
 
 
 def test_55000_names_in_two_listings_at_once(local):
