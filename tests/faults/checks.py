@@ -1,6 +1,7 @@
 """What the tests of faults keep asking of a mount."""
 
 import contextlib
+import errno
 import os
 import signal
 
@@ -9,6 +10,8 @@ import pytest
 from cachefs.channel import Channel
 from tests.harness import eventually, is_running
 from tools.soak.clients import read_directly
+
+DEAD = {errno.ENOTCONN, errno.ECONNABORTED}  # the second for a call that was under way
 
 
 def assert_reads(fast, files):

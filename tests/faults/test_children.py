@@ -12,7 +12,7 @@ import pytest
 from cachefs.engines.direct import abi
 from cachefs.engines.direct.slots import MOST_ATTEMPTS
 from tests.faults import sabotage
-from tests.faults.checks import assert_reads, await_exit, errno_of, kill
+from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill
 from tests.harness import eventually, is_running, make_files
 from tools.soak.clients import Clients, Mutator, lister, reader
 from tools.soak.dataset import Dataset
@@ -166,7 +166,7 @@ def test_a_keeper_that_can_never_start_again_ends_in_errors_not_in_a_hang(data, 
     fast.expect_faults = True
     trigger.touch()
     kill(*fast.pids_of("keeper"))
-    assert errno_of(fast.read, *files) in (errno.ECONNABORTED, errno.ENOTCONN)
+    assert errno_of(fast.read, *files) in DEAD
     assert fast.is_mounted()
 
 

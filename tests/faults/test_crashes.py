@@ -1,18 +1,16 @@
 """The whole daemon is killed, or the power goes."""
 
-import errno
 import os
 import random
 
 import pytest
 
 from tests.faults import sabotage
-from tests.faults.checks import assert_reads, await_exit, errno_of, kill, origin_bytes_for
+from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill, origin_bytes_for
 from tests.harness import cachefs, eventually, make_files
 from tools.soak.clients import Clients, lister, reader
 from tools.soak.dataset import Dataset
 
-DEAD = {errno.ENOTCONN, errno.ECONNABORTED}
 COMMIT_STEPS = [
     ("cachefs.store.segments:_mapped_at", False),  # a segment has just been made
     ("cachefs.store.segments:Segments.append", True),

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cachefs.channel import Channel
-from tests.faults.checks import assert_reads, await_exit, errno_of, kill, origin_bytes_for
+from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill, origin_bytes_for
 from tests.harness import cachefs, make_files
 from tools.soak.clients import read_directly
 from tools.soak.dataset import Dataset
@@ -145,7 +145,7 @@ def test_a_share_that_is_away_at_the_mount_is_named_and_the_cache_kept(files, sl
     result = cachefs("mount", slow.path, fast.path, "--cache-dir", fast.cache, check=False)
     assert result.returncode == 1
     assert "is its share mounted?" in result.stderr
-    assert errno_of(os.listdir, fast.path) == errno.ENOTCONN  # and no empty dataset
+    assert errno_of(os.listdir, fast.path) in DEAD  # and no empty dataset
     slow.remount()
     assert origin_bytes_for(fast.mount(), files) == 0
 

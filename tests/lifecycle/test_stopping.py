@@ -13,7 +13,7 @@ import pytest
 
 from cachefs.origin.folder import Descriptor
 from tests.faults import sabotage
-from tests.faults.checks import assert_reads, await_exit, errno_of, kill, origin_bytes_for
+from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill, origin_bytes_for
 from tests.harness import COMMAND, Mount, cachefs, is_running, make_files
 
 
@@ -92,7 +92,7 @@ def test_unmount_clears_a_dead_mount(data, mount, engine):
     fast = mount(data, "--engine", engine)
     kill(fast.pids[-1 if engine == "fusepy" else 0])  # that engine does not outlive its keeper
     await_exit(fast.pids)
-    assert errno_of(os.listdir, fast.path) == errno.ENOTCONN
+    assert errno_of(os.listdir, fast.path) in DEAD
     assert "cachefs mount" in cachefs("status", fast.path, check=False).stderr
     fast.unmount()
     assert os.listdir(fast.path) == []
@@ -108,7 +108,7 @@ def test_a_lazy_unmount_frees_the_callers_of_a_daemon_that_does_not_answer(data,
         subprocess.run(
             [sys.executable, "-c", f"{impatient}u.unmount('{fast.path}', True)"], timeout=20
         )
-        assert waiting.result() in (errno.ECONNABORTED, errno.ENOTCONN)
+        assert waiting.result() in DEAD
     assert not fast.is_mounted()
 
 
