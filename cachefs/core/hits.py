@@ -45,10 +45,12 @@ class Hits:
         self.reader = block_reader(state)
 
     def lookup(self, parent: int, name: bytes) -> Found | None:
+        return self.child(parent, self._tables.find(self._tables.node_entry[parent], name))
+
+    def child(self, parent: int, entry: int) -> Found | None:
         tables = self._tables
-        if tables.node_flags[parent] & RETIRED:
-            return None
-        return self._fresh(tables.find(tables.node_entry[parent], name))
+        inside = tables.entry_parent[entry] == tables.node_entry[parent]
+        return self._fresh(entry) if inside and not tables.node_flags[parent] & RETIRED else None
 
     def getattr(self, node: int) -> Found | None:
         found = self._fresh(self._tables.node_entry[node])

@@ -50,6 +50,7 @@ class Flag(enum.IntEnum):
     FEEDING = enum.auto()  # the node whose pages the feeder is storing
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
+    FEEDER_LOOKED_UP = enum.auto()  # the kernel had to ask for a name on the feeder's behalf
     LONE_THREAD = enum.auto()  # the thread that opened last
     LONE_OPENS = enum.auto()  # and how many opens in a row were its own
 
@@ -61,6 +62,7 @@ EVENT_DTYPE = np.dtype(
 )
 TRAIL_EVENTS = 1 << 15  # a second's worth for a busy server
 _MOST_WATCHES = 1 << 24
+_PRIMED_AT_ONCE = 64
 
 
 class Bell:
@@ -88,6 +90,7 @@ class Board:
         self.trails = [arena.column("B", TRAIL_EVENTS * EVENT.size) for _ in range(lanes)]
         self.trail_ends = [arena.column("q", 1) for _ in range(lanes)]
         self.watched_folders = arena.column("I", _MOST_WATCHES)  # inotify's number -> entry
+        self.priming = arena.column("I", 2 + _PRIMED_AT_ONCE)  # a count, then entries
         self.trail_bell, self.notice_bell, self.companion_bell = Bell(), Bell(), Bell()
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each
         os.set_blocking(self.feed_in, False)

@@ -95,6 +95,7 @@ def _shake_hands(fd: int, config: MountConfig) -> None:
     # Not ASYNC_DIO: with it, an O_DIRECT reader of a hung origin could not even be killed.
     wanted = abi.ASYNC_READ | abi.BIG_WRITES | abi.DONT_MASK | abi.HAS_IOCTL_DIR
     wanted |= abi.PARALLEL_DIROPS | abi.HANDLE_KILLPRIV | abi.MAX_PAGES | abi.CACHE_SYMLINKS
+    wanted |= abi.DO_READDIRPLUS | abi.READDIRPLUS_AUTO  # for `priming`
     if config.allow_other:
         wanted |= abi.POSIX_ACL
     body = abi.INIT_OUT.pack(

@@ -17,6 +17,7 @@ import time
 from cachefs.core.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
 from cachefs.core.notices import Notices, unsent
 from cachefs.engines.direct import abi
+from cachefs.engines.direct.priming import Primer
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
@@ -31,7 +32,7 @@ class Feeder:
         self._tables, self._board, self._fd = state.tables, state.board, fd
         self._counters = state.board.counters[FEEDER_LANE]
         self._hits, self._notices = Hits(state, FEEDER_LANE), Notices(state)
-        self._prefix = os.fsencode(state.config.mountpoint) + b"/"
+        self._primer = Primer(state)
 
     def run(self) -> None:
         threading.Thread(target=self._send_notices, name="notices", daemon=True).start()
@@ -59,7 +60,7 @@ class Feeder:
     def _feed(self, entry: int, node: int) -> None:
         tables, flags = self._tables, self._board.flags
         # A store needs the kernel to know the inode, and this spares the reader its lookup.
-        size = os.lstat(self._prefix + tables.path(entry)).st_size
+        size = self._primer.make_known(entry)
         stamp = tables.node_stamp[node]
         for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
             parts = self._hits.content(node, offset, MOST_READ_BYTES)

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 
 from cachefs.core.hits import Hits
-from cachefs.engines.direct import abi, companion
+from cachefs.engines.direct import abi, companion, priming
 from cachefs.engines.direct.abi import GETATTR, IOCTL, LOOKUP, OPEN, READ, RELEASE
 from cachefs.engines.direct.slots import (
     FILLING,
@@ -27,7 +27,7 @@ from cachefs.engines.direct.slots import (
     SLOTS_PER_SERVER,
     Slots,
 )
-from cachefs.state.board import FIRST_SERVER_LANE, Count
+from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import NO_XATTRS
 
@@ -39,6 +39,7 @@ _BODY = abi.IN_HEADER.size
 _OPENED = abi.OPEN_OUT.pack(0, abi.FOPEN_KEEP_CACHE | abi.FOPEN_NOFLUSH)
 _SMALL_READ_BYTES = 256 << 10
 _FREE = bytes([FREE])
+_FOR_A_HANDLE = (abi.FLUSH, abi.READDIRPLUS, abi.RELEASEDIR)
 _UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
 
 
@@ -47,6 +48,7 @@ class Server:
         lane = FIRST_SERVER_LANE + number
         self._tables, self._slots, self._number = state.tables, slots, number
         self._board, self._counters = state.board, state.board.counters[lane]
+        self._state = state
         self._fd = slots.server_fds[number]
         self._hits = Hits(state, lane)
         self._intake = slots.request(slots.intake(number))
@@ -115,6 +117,8 @@ class Server:
                 os.writev(self._fd, [header, *parts])
                 return
         elif opcode == LOOKUP:
+            if pid == self._board.pids[FEEDER_LANE]:
+                self._board.flags[Flag.FEEDER_LOOKED_UP] = 1
             if found := hits.lookup(node, request[_BODY : length - 1].tobytes()):
                 body = abi.entry_out(found)
         elif opcode == GETATTR:
@@ -123,17 +127,26 @@ class Server:
         elif opcode in _UNANSWERED:
             return
         else:
-            body, code = self._answer_rare(opcode, node, request[_BODY:length])
+            body, code = self._answer_rare(opcode, node, pid, request[_BODY:length])
         if body is None:
             self._pass_on(length)
         else:
             os.write(self._fd, abi.OUT_HEADER.pack(16 + len(body), code, unique) + body)
 
-    def _answer_rare(self, opcode: int, node: int, body: memoryview) -> tuple[bytes | None, int]:
+    def _answer_rare(
+        self, opcode: int, node: int, pid: int, body: memoryview
+    ) -> tuple[bytes | None, int]:
         tables = self._tables
         if opcode == abi.READLINK:
             return tables.text_at(tables.node_data[node]), 0
-        if opcode == abi.DESTROY or (opcode == abi.FLUSH and not abi.U64.unpack_from(body)[0]):
+        if pid == self._board.pids[FEEDER_LANE] and opcode == abi.OPENDIR:
+            return abi.OPEN_OUT.pack(0, 0), 0  # the keeper's handles are never 0
+        if opcode in _FOR_A_HANDLE and not abi.U64.unpack_from(body)[0]:
+            if opcode == abi.READDIRPLUS:
+                room = abi.READ_IN.unpack_from(body)[2]
+                return priming.describe(self._state, self._hits, node, room), 0
+            return b"", 0
+        if opcode == abi.DESTROY:
             return b"", 0
         # The kernel asks for capabilities before every write, to clear them. The origin does that.
         if opcode == abi.GETXATTR and (

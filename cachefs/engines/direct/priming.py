@@ -1,0 +1,85 @@
+"""Makes the kernel know many files for one request, where a lookup each would cost a round trip.
+
+The kernel creates an inode for every entry of a READDIRPLUS reply, and does not mind that the reply
+is no real listing. So the feeder names some files of one folder in shared memory and reads that
+folder, and the server that gets the request describes exactly those. It does so while the kernel
+holds the folder's lock, as for a lookup, so the answer is no staler than a lookup's.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from cachefs import linux
+from cachefs.core.hits import Hits
+from cachefs.core.listings import RECORD
+from cachefs.engines.direct import abi
+from cachefs.state.board import Flag
+from cachefs.state.mount import MountState
+
+_LEAST_WORTHWHILE_FILES = 4  # opening, reading and closing the folder are three requests
+
+
+def describe(state: MountState, hits: Hits, parent: int, room: int) -> bytes:
+    """In a server: the reply to the feeder's READDIRPLUS. Cuts the list to those that fitted."""
+    tables, wanted, reply = state.tables, state.board.priming, bytearray()
+    for place in range(1, wanted[0] + 1):
+        entry = wanted[place]
+        if found := hits.child(parent, entry):
+            name = tables.name(entry)
+            record = abi.entry_out(found) + RECORD.pack(found[1][0], place, len(name), 0) + name
+            if len(reply) + len(record) + 8 > room:
+                wanted[0] = place - 1
+                break
+            reply += record + bytes(-len(name) % 8)
+    return bytes(reply)
+
+
+@dataclass(slots=True)
+class _Folder:
+    children: np.ndarray
+    known_to: int = 0  # the kernel has been told of the children before this place
+    uses: int = 0
+
+
+class Primer:
+    """In the feeder. Each file that it needs brings some siblings, which will be needed too."""
+
+    def __init__(self, state: MountState) -> None:
+        self._tables, self._board = state.tables, state.board
+        self._prefix = os.fsencode(state.config.mountpoint) + b"/"
+        self._folders: dict[int, _Folder] = {}
+
+    def make_known(self, entry: int) -> int:
+        """Afterwards the kernel has the entry's inode. Returns the file's size."""
+        tables, flags = self._tables, self._board.flags
+        parent = tables.entry_parent[entry]
+        folder = self._folders.get(parent)
+        if folder is None:
+            folder = self._folders[parent] = _Folder(tables.children(parent).astype(np.uint32))
+        children = folder.children
+        folder.uses += 1
+        unknown = len(children) - folder.known_to
+        if unknown >= _LEAST_WORTHWHILE_FILES and entry >= children[folder.known_to]:
+            self._prime(parent, folder, entry)
+        flags[Flag.FEEDER_LOOKED_UP] = 0
+        size = os.lstat(self._prefix + tables.path(entry)).st_size
+        # The kernel has forgotten them. Start over, though no more often than it pays.
+        if flags[Flag.FEEDER_LOOKED_UP] and folder.uses >= len(children) // 2:
+            del self._folders[parent]
+        return size
+
+    def _prime(self, parent: int, folder: _Folder, entry: int) -> None:
+        wanted = self._board.priming
+        siblings = folder.children[folder.known_to : folder.known_to + len(wanted) - 2]
+        np.asarray(wanted)[2 : 2 + len(siblings)] = siblings
+        wanted[0], wanted[1] = len(siblings) + 1, entry
+        fd = os.open(self._prefix + self._tables.path(parent), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            linux.getdents(fd)
+        finally:
+            os.close(fd)
+        folder.known_to += max(wanted[0] - 1, 1)
