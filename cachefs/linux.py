@@ -23,6 +23,10 @@ _SYS_GETDENTS64, _SYS_SETGROUPS, _SYS_RENAMEAT2 = {
     "x86_64": (217, 116, 316),
     "ppc64le": (202, 81, 357),
 }.get(platform.machine(), (61, 159, 276))  # the generic table: Arm, RISC-V
+_SYS_IO_SETUP, _SYS_IO_SUBMIT, _SYS_IO_GETEVENTS = {
+    "x86_64": (206, 209, 208),
+    "ppc64le": (227, 230, 229),
+}.get(platform.machine(), (0, 2, 4))
 _OPEN_HOW = struct.Struct("QQQ")
 _RESOLVE_NO_SYMLINKS_BENEATH = 0x04 | 0x08
 
@@ -63,6 +67,26 @@ def set_times(path: bytes, atime: tuple[int, int], mtime: tuple[int, int]) -> No
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     _checked(_libc.fallocate(fd, mode, _long(offset), _long(length)))
+
+
+def address_of(buffer: bytearray | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def aio_setup(most_requests: int) -> int:
+    context = _long(0)
+    _checked(_libc.syscall(_SYS_IO_SETUP, most_requests, ctypes.byref(context)))
+    return context.value
+
+
+def aio_submit(context: int, count: int, pointers: bytes) -> int:
+    """Returns how many of the requests were taken."""
+    return _checked(_libc.syscall(_SYS_IO_SUBMIT, _long(context), _long(count), pointers))
+
+
+def aio_wait(context: int, count: int, events: bytearray) -> int:
+    arguments = map(_long, (context, count, count, address_of(events), 0))
+    return _checked(_libc.syscall(_SYS_IO_GETEVENTS, *arguments))
 
 
 def filesystem_magic(fd: int) -> int:

@@ -112,7 +112,7 @@ class Hits:
         self.reader.rewind()
         while offset < stop:
             row, start = first + offset // block_bytes, offset - offset % block_bytes
-            place = tables.block_segment[row], tables.block_offset[row], tables.block_length[row]
+            place = tables.place(row)
             if not place[0]:
                 return None
             block = range(start, min(start + block_bytes, length))

@@ -222,6 +222,9 @@ class Tables:
         count = self.block_count(self.sizes[node]) if self.node_stamp[node] else 0
         return range(first, first + count)
 
+    def place(self, row: int) -> tuple[int, int, int]:
+        return self.block_segment[row], self.block_offset[row], self.block_length[row]
+
     def is_stored(self, node: int) -> bool:
         rows = self.blocks(node)
         segments = self.block_segment[rows.start : rows.stop]

@@ -12,6 +12,7 @@ import errno
 import mmap
 import os
 
+from cachefs.store.batch import MOST_READS, ReadBatch
 from cachefs.store.record import (
     PIECE_BYTES,
     PIECE_STRIDE,
@@ -24,6 +25,8 @@ from cachefs.store.segments import segment_path
 
 # From here up, O_DIRECT takes less CPU than the page cache, and keeps no second copy in RAM.
 DIRECT_FROM_BYTES = 32 << 10
+
+Place = tuple[int, int, int]  # a record's segment, offset and length
 
 _ALIGNMENT = 4096
 _HUGE_PAGE_BYTES = 2 << 20
@@ -42,17 +45,17 @@ class BlockReader:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # one page to pin, and one segment for the device
         self._buffer = memoryview(memory)
-        self._filled = 0
+        self._filled = self._reserved = 0
+        self._batch: ReadBatch | None = None
+        self._preloaded: dict[Place, memoryview] = {}
 
     def rewind(self) -> None:
-        self._filled = 0
+        self._filled = self._reserved
 
-    def read(
-        self, place: tuple[int, int, int], stamp: int, block: range, start: int, stop: int
-    ) -> list[Buffer]:
+    def read(self, place: Place, stamp: int, block: range, start: int, stop: int) -> list[Buffer]:
         """Bytes `start` to `stop` of a file, from the record at `place` that holds `block`.
 
-        `place` is a segment, an offset and a length. Raises DamagedError or OSError.
+        Raises DamagedError or OSError.
         """
         segment, offset, length = place
         first = block.start
@@ -62,23 +65,52 @@ class BlockReader:
             length -= skipped * PIECE_STRIDE
             offset += skipped * PIECE_STRIDE
             first += skipped * PIECE_BYTES
-        slack = offset % _ALIGNMENT
-        span = slack + length + -(slack + length) % _ALIGNMENT
-        if self._filled + span > len(self._buffer):
-            raise DamagedError if not self._filled else OSError(errno.ENOBUFS, "buffer is full")
-        target = self._buffer[self._filled : self._filled + span]
-        self._filled += span
-        fd = self._descriptor(segment, length >= DIRECT_FROM_BYTES)
-        if os.preadv(fd, (target,), offset - slack) < slack + length:
-            raise DamagedError
-        return self._codec.decode(target[slack:], stamp, first, block.stop, start, stop)
+        pieces = self._preloaded.pop((segment, offset, length), None)
+        if pieces is None:
+            slack = offset % _ALIGNMENT
+            target = self._take(slack + length)
+            fd = self._descriptor(segment, length >= DIRECT_FROM_BYTES)
+            if os.preadv(fd, (target,), offset - slack) < slack + length:
+                raise DamagedError
+            pieces = target[slack:]
+        return self._codec.decode(pieces, stamp, first, block.stop, start, stop)
 
-    def expect(self, segment: int, offset: int, length: int) -> None:
-        """Start reading a small record, so that the device works on many at once."""
-        if length < DIRECT_FROM_BYTES:
-            with contextlib.suppress(OSError):
-                fd = self._descriptor(segment, False)
-                os.posix_fadvise(fd, offset, length, os.POSIX_FADV_WILLNEED)
+    def preload(self, places: list[Place]) -> int:
+        """Read the first few records at once, for `read` to find. Returns how many it took on.
+
+        The device then works on them together, and this thread sleeps once for all.
+        """
+        self._preloaded, self._filled, self._reserved = {}, 0, 0
+        reads: list[tuple[int, memoryview, int]] = []
+        taken: list[Place] = []
+        for place in places[: min(MOST_READS, self._most_descriptors)]:
+            segment, offset, length = place
+            if taken and self._filled + length > len(self._buffer) // 2:
+                break
+            slack = offset % _ALIGNMENT
+            try:
+                reads.append(
+                    (self._descriptor(segment, True), self._take(slack + length), offset - slack)
+                )
+            except (OSError, DamagedError):
+                break
+            taken.append(place)
+        self._reserved = self._filled
+        with contextlib.suppress(OSError):  # then each is read when it is asked for
+            self._batch = self._batch or ReadBatch()
+            for place, (_, target, start), count in zip(
+                taken, reads, self._batch.read(reads), strict=True
+            ):
+                if start + count >= place[1] + place[2]:
+                    self._preloaded[place] = target[place[1] - start :]
+        return max(len(taken), 1)
+
+    def _take(self, size: int) -> memoryview:
+        start, size = self._filled, size + -size % _ALIGNMENT
+        if start + size > len(self._buffer):
+            raise DamagedError if not start else OSError(errno.ENOBUFS, "buffer is full")
+        self._filled += size
+        return self._buffer[start : start + size]
 
     def close_files(self) -> None:
         while self._descriptors:

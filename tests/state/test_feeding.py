@@ -42,3 +42,17 @@ def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount)
     finally:
         os.sched_setaffinity(0, everywhere)
     eventually(lambda: os.sched_getaffinity(companion) == everywhere)
+
+
+def test_feeding_leaves_listings_and_deleted_names_as_they_are(data, mount):
+    files, fast = make_files(data, 300, (1, 200_000), folders=1), mount(data)
+    order = random.Random(0).sample(list(files), 100)
+    fast.warm(files)
+    fast.warm(order)
+    gone = sorted(set(files) - set(order))[:20]
+    for name in gone:
+        (fast / name).unlink()
+    read_at_the_feeders_pace(fast, files, order)
+    assert fast.status()["opens_by_tier"]["ram"] >= 96
+    assert not any((fast / name).exists() for name in gone)
+    assert os.listdir(fast / "c0") == os.listdir(data / "c0")

@@ -13,6 +13,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterable
 
 from cachefs.core.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
 from cachefs.core.notices import Notices, unsent
@@ -21,9 +22,9 @@ from cachefs.engines.direct.priming import Primer
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
+from cachefs.store.batch import MOST_READS
 from cachefs.store.record import Buffer
 
-_BATCH_FILES = 32
 _FEEDING = int(Flag.FEEDING)
 
 
@@ -36,26 +37,23 @@ class Feeder:
 
     def run(self) -> None:
         threading.Thread(target=self._send_notices, name="notices", daemon=True).start()
-        tables = self._tables
         while True:
-            entries = array.array("I", os.read(self._board.feed_out, 4 * _BATCH_FILES))
-            for entry in entries:
-                node = tables.entry_node[entry]
-                if tables.fed[node] == QUEUED:
-                    row = tables.node_data[node]
-                    self._hits.reader.expect(
-                        tables.block_segment[row],
-                        tables.block_offset[row],
-                        tables.block_length[row],
-                    )
-            for entry in entries:
-                node = tables.entry_node[entry]
-                # Else the reader got there first, or a stat would wait for the origin.
-                if tables.fed[node] == QUEUED and tables.fresh_until[entry] > time.monotonic():
-                    with contextlib.suppress(OSError):  # then the reader asks for it
+            self._feed_all(array.array("I", os.read(self._board.feed_out, 4 * MOST_READS)))
+
+    def _feed_all(self, entries: Iterable[int]) -> None:
+        tables, now = self._tables, time.monotonic()
+        # Leave out what the reader got to first, and what a stat would have to wait for.
+        files = [(entry, tables.entry_node[entry]) for entry in entries]
+        files = [
+            (e, n) for e, n in files if tables.fed[n] == QUEUED and tables.fresh_until[e] > now
+        ]
+        while files:
+            count = self._hits.reader.preload([tables.place(tables.node_data[n]) for _, n in files])
+            for entry, node in files[:count]:
+                with contextlib.suppress(OSError):  # then the reader asks for it
+                    if tables.fed[node] == QUEUED:
                         self._feed(entry, node)
-                    if not tables.fed[node]:
-                        break  # overtaken: leap ahead rather than race for each next file
+            del files[:count]
 
     def _feed(self, entry: int, node: int) -> None:
         tables, flags = self._tables, self._board.flags
