@@ -62,7 +62,7 @@ class _Flight:
         self.error: OSError | None = None
 
 
-class _Opening:
+class Opening:
     """One descriptor for all the blocks of a file that are being fetched at once.
 
     On a FUSE origin each open drops the pages that the other fetches are about to copy.
@@ -89,7 +89,7 @@ class Fetcher:
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
         self._needs_acls = state.config.allow_other
         self._flights: dict[Key, _Flight] = {}
-        self._openings = weakref.WeakValueDictionary[int, _Opening]()
+        self._openings = weakref.WeakValueDictionary[int, Opening]()
 
     def is_at_hand(self, node: int, index: int) -> bool:
         """Stored, or about to be."""
@@ -135,6 +135,11 @@ class Fetcher:
             if (entry := next(entries, None)) and self._shared.has(entry):
                 return Count.SHARED_OPENS
         return Count.ORIGIN_OPENS
+
+    def opening(self, node: int) -> Opening:
+        """The file stays open at the origin, once it is, for as long as anyone holds this."""
+        with self._tables.lock:
+            return self._openings.setdefault(node, Opening())
 
     def new_parcel(self) -> Parcel | None:
         """For blocks that will be brought at about the same time. None without a shared tier."""
@@ -300,16 +305,14 @@ class Fetcher:
 
     def _visit(self, node: int, offset: int, size: int) -> bytes:
         """Open the origin's file, read `size` bytes if any, and prove that it is this version."""
-        tables, origin, opening = self._tables, self._origin, _Opening()
-        if is_part := 0 < size < tables.sizes[node]:
-            with tables.lock:
-                opening = self._openings.setdefault(node, opening)
+        tables, origin = self._tables, self._origin
+        opening = self.opening(node) if tables.sizes[node] > tables.block_bytes else Opening()
 
         def attempt() -> bytes:
             with opening.lock:
                 file = opening.file = opening.file or self._open(node)
             try:
-                if is_part:
+                if 0 < size < tables.sizes[node]:
                     # The kernel's own read-ahead would fetch part of the next block twice.
                     os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
                 data = origin.read(file, size, offset) if size else b""

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from cachefs.core.content import Content
 from cachefs.core.crew import Backlog, Crew, Task
-from cachefs.core.fetch import Fetcher, Written
+from cachefs.core.fetch import Fetcher, Opening, Written
 from cachefs.core.health import Health
 from cachefs.origin.folder import Origin
 from cachefs.origin.pace import Concurrency
@@ -104,7 +104,8 @@ class Prefetcher:
             share = self.cost(node, blocks) // len(blocks)
             with self._lock:
                 self._booked_bytes += share * len(blocks)
-            fetch = functools.partial(self._fetch, node, share, wanted, report)
+            opening = self._fetcher.opening(node) if len(blocks) > 1 else None
+            fetch = functools.partial(self._fetch, node, opening, share, wanted, report)
             for index in blocks:
                 if parcel:
                     parcel = parcel.including(node, index, share)
@@ -114,6 +115,7 @@ class Prefetcher:
     def _fetch(
         self,
         node: int,
+        opening: Opening | None,  # only held, so that the queued blocks share one open
         booked: int,
         wanted: Callable[[], bool],
         report: Report,

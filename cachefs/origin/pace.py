@@ -35,11 +35,12 @@ class Concurrency:
     @property
     def has_arm(self) -> bool:
         """Requests are served one after another, so their order decides the speed."""
-        return self.settled and self.may_have_arm
+        return self.settled and self._level <= _ARM_LEVEL
 
     @property
     def may_have_arm(self) -> bool:
-        return self._level <= _ARM_LEVEL
+        """Small files in order come off a disk so fast that it can pass for a network at first."""
+        return self._level <= _ARM_LEVEL + 1
 
     def interrupt(self) -> None:
         """The work ran out, so the sample under way says nothing about the origin."""

@@ -30,7 +30,8 @@ class Scans:
 
     def missed(self, file: int, block: int, at_its_start: bool, room: int) -> range:
         """The blocks to fetch ahead now. All scans together stay within `room` blocks."""
-        runs = self._runs[file] = self._runs.pop(file, None) or deque(maxlen=_MOST_RUNS_PER_FILE)
+        runs = self._runs.pop(file, deque(maxlen=_MOST_RUNS_PER_FILE))
+        self._runs[file] = runs
         if len(self._runs) > _MOST_FILES:
             del self._runs[next(iter(self._runs))]
         run = next((run for run in runs if 0 <= block - run.last <= run.ahead + 1), None)

@@ -82,10 +82,11 @@ def du_within(fast, limit_bytes):
     thread.start()
     try:
         yield
+        eventually(lambda: max(samples, default=0) > 0.8 * limit_bytes)  # storing lags reading
     finally:
         done.set()
         thread.join()
-    assert 0.8 < max(samples) / limit_bytes <= 1.05, max(samples) / limit_bytes
+    assert max(samples) <= 1.05 * limit_bytes, max(samples) / limit_bytes
 
 
 def make_large(path, size, seed=0):

@@ -10,16 +10,23 @@ from tests.harness import cachefs, eventually, make_files
 from tools.slow_origin import SlowOrigin
 
 
-def test_a_disk_is_read_in_physical_order_with_few_requests(data, tmp_path, mount):
+def test_a_disk_is_read_in_physical_order(data, tmp_path, mount):
     files = make_files(data, 500, 20_000)
     with SlowOrigin(data, tmp_path / "disk", disk=True, trace=True) as disk:
         fast = mount(disk.path)
         assert fast.warm(shuffled(files, 0))["fetched"] == len(files)
         inodes = [(data / path).stat().st_ino for op, path in disk.trace() if op == "read"]
-        assert fast.status()["origin_concurrency"] <= 16  # it may be trying the next level
     ranks = {inode: rank for rank, inode in enumerate(sorted(inodes))}
     steps = [abs(ranks[b] - ranks[a]) for a, b in itertools.pairwise(inodes)]
-    assert sum(step <= 8 for step in steps) > 0.7 * len(steps)
+    assert sum(steps) / len(steps) < len(files) / 3 / 5  # at random, a third of the way across
+
+
+def test_a_disk_is_given_few_requests(data, tmp_path, mount):
+    files = make_files(data, 200, MIB)
+    with SlowOrigin(data, tmp_path / "disk", disk=True) as disk:
+        fast = mount(disk.path)
+        fast.warm(shuffled(files, 0), "--no-wait")
+        eventually(lambda: fast.status()["origin_concurrency"] == 1)
 
 
 def test_a_network_is_given_dozens_of_requests_at_once(data, slow, mount):

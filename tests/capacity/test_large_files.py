@@ -64,7 +64,9 @@ def test_workers_that_each_scan_a_file_read_the_origin_once(data, slow, mount):
     fast = mount(slow.path)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(scan, [fast / "video"] * 8, [content] * 8))
-    assert fetched(slow) == len(content)
+    assert fast.status()["origin_bytes"] == len(content)
+    # The workers' first opens can race, and each makes a FUSE origin drop pages in flight.
+    assert fetched(slow) < 1.15 * len(content)
 
 
 def test_a_file_larger_than_the_cache_works_and_keeps_a_part_cached(data, slow, mount):

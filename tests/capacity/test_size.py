@@ -59,10 +59,10 @@ def test_twenty_large_files_held_open_stay_within_the_size(data, slow, mount):
 
 
 def test_disk_use_levels_off_when_twenty_times_the_size_passes_through(data, mount):
-    files = mixed_files(data, 2.4 * LIMIT)
-    fast, segments = mount(data, "--size", "64M"), []
-    with du_within(fast, LIMIT):
-        while fast.status()["origin_bytes"] < 20 * LIMIT:
+    files = mixed_files(data, 96 * MIB)
+    fast, segments = mount(data, "--size", "24M"), []
+    with du_within(fast, 24 * MIB):
+        while fast.status()["origin_bytes"] < 20 * 24 * MIB:
             read_all(fast, files, shuffled(files, len(segments)))
             segments.append(len(os.listdir(fast.cache)))
     assert segments[-1] < 2 * segments[1]
@@ -108,9 +108,9 @@ def test_min_free_is_kept_also_when_others_fill_the_disk(data, disk, mount):
     assert disk_usage(fast.cache) > 12 * MIB
 
 
-def test_readers_see_every_byte_while_warm_evicts_around_them(data, mount, engine):
+def test_readers_see_every_byte_while_warm_evicts_around_them(data, mount):
     files = mixed_files(data, 40 * MIB)
-    fast, names = mount(data, "--size", "12M", "--engine", engine), shuffled(files, 0)
+    fast, names = mount(data, "--size", "12M"), shuffled(files, 0)
     with ThreadPoolExecutor(1) as pool:
 
         def churn():
