@@ -27,7 +27,7 @@ from cachefs.state.tables import RETIRED
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
 
-_LATE_CLOSE_S = 0.5  # `close` returns before the kernel has told us of it
+_LATE_CLOSE_S = 2.0  # `close` returns before we hear of it, and `Grace` may add a second
 _HIDDEN_PREFIXES = ".nfs", ".fuse_hidden"  # of files unlinked while open
 
 
@@ -290,7 +290,7 @@ def _rmdir(name: bytes, dir_fd: int) -> None:
             is_late = error.errno == errno.ENOTEMPTY and time.monotonic() < deadline
             if not (is_late and _holds_only_hidden_names(name, dir_fd)):
                 raise
-        time.sleep(_LATE_CLOSE_S / 100)
+        time.sleep(_LATE_CLOSE_S / 400)
 
 
 def _holds_only_hidden_names(name: bytes, dir_fd: int) -> bool:
@@ -299,5 +299,5 @@ def _holds_only_hidden_names(name: bytes, dir_fd: int) -> bool:
         folder = Descriptor(os.open(name, flags, dir_fd=dir_fd))
         with folder, os.scandir(folder.fd) as rest:
             return all(each.name.startswith(_HIDDEN_PREFIXES) for each in rest)
-    except OSError:
-        return False
+    except OSError as error:  # a hidden name may vanish while it is being listed
+        return error.errno != errno.EACCES
