@@ -141,6 +141,19 @@ def _keeping_spaces(before: int, after: int) -> Dialect:
     return _by_line("space-separated", split_line, before + after + 2)
 
 
+def _series(lines: list[str], final: bool) -> Split:
+    """Each name becomes a line of its own. Spaces separate only where nothing else does."""
+    cells = (cell for line in lines for cell in _series_cells(line))
+    return Split([], list(filter(extension, cells)), [])
+
+
+def _series_cells(line: str) -> list[str]:
+    delimiter = max("\t,;|", key=line.count)
+    by_delimiter, by_space = line.split(delimiter), _words(line)
+    return max(by_delimiter, by_space, key=lambda cells: sum(map(bool, map(extension, cells))))
+
+
+SERIES = Dialect("many names a line", "", _series)
 WORDS = _by_line("space-separated", _words)
 DIALECTS = (  # of two that find the same, the earlier is taken
     _delimited("tab-separated", "\t"),

@@ -24,18 +24,18 @@ _REMEDY = "say where they are with --base, --template or --replace-prefix"
 
 def describe(table: Table, picks: Sequence[Pick], detector: Detector | None = None) -> str:
     """`field "image" under train/ and ...`. Refuses picks that could be read in two ways."""
-    phrases = []
+    sources: dict[str, list[str]] = {}  # by where they were found
     for pick in picks:
         what = _source(table, pick)
         if pick.fit.rivals:
             raise Unreadable(_two_readings(what, pick.fit.places[:1] + pick.fit.rivals))
-        phrases.append(f"{what}{'' if pick.has_files or not pick.fit.hits else ' (folders)'} ")
-        phrases[-1] += _where(pick)
-    text = " and ".join(phrases)
+        what += "" if pick.has_files or not pick.fit.hits else " (folders)"
+        sources.setdefault(_where(pick), []).append(what)
+    text = " and ".join(f"{_several(whats)} {where}" for where, whats in sources.items())
     used = {field for pick in picks for field in pick.template.fields}
     for sample in detector.path_like if detector else ():
         name = sample.template.fields[0]
-        if name not in used and len(sample.entries) > 1:
+        if name not in used and (len(sample.entries) > 1 or table.length == 1):
             text += f"; not {_field(table, name)}, such as {sample.entries[-1][:80]!r}"
     return text
 
@@ -78,6 +78,11 @@ def nothing_found(table: Table, detector: Detector, origin: str) -> str:
 def fields(table: Table) -> str:
     titles = [f"{{{table.title(name)[:40]}}}" for name in table.names]
     return ", ".join(titles[: _SHOWN * 3]) + (", ..." if len(titles) > _SHOWN * 3 else "")
+
+
+def _several(phrases: list[str]) -> str:
+    more = [f"{len(phrases) - _SHOWN} more"] if len(phrases) > _SHOWN else []
+    return " and ".join(phrases[:_SHOWN] + more)
 
 
 def _source(table: Table, pick: Pick) -> str:
@@ -137,11 +142,14 @@ def _templates(table: Table, survey: Survey, folders: list[str], names: list[str
             for n, c in reversed([*zip(columns, cells, strict=True)])
             if isinstance(c, str)
         }
-        for stem, name in row.items():
+        for cell, name in row.items():
+            lead, stem = os.path.split(cell.removeprefix("./"))  # an id may hold folders
             for folder, suffix in by_stem.get(stem, ()) if name in names else ():
-                if (path := join(folder, stem + suffix)) not in seen:
+                path = join(folder, stem + suffix)
+                if path not in seen and (not lead or f"/{folder}".endswith(f"/{lead}")):
                     seen.add(path)
-                    votes[_template(folder, row, name, suffix)] += 1
+                    base = folder.removesuffix(lead).rstrip("/")
+                    votes[_template(base, row, name, suffix)] += 1
     most = max(votes.values(), default=0)
     return [t.text(table) for t, count in votes.most_common(_SHOWN) if count >= most / 2]
 

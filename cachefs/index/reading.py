@@ -14,7 +14,7 @@ from cachefs.index.subfolders import MAX_DEPTH
 from cachefs.index.survey import Survey, spread
 from cachefs.index.table import Table, Template, entries
 
-_TRIALS = 3  # batches in which a field may look like files and not be found, before it is let be
+TRIALS = 3  # batches in which a field may look like files and not be found, before it is let be
 _GLANCE_ROWS = 32
 
 
@@ -40,7 +40,7 @@ class Reading:
         picks: list[Pick] = []
         trials: Counter[str] = Counter()
         for count, table in enumerate(tables):
-            if uniform and not picks and count == _TRIALS:
+            if uniform and not picks and count == TRIALS:
                 return
             if self.templates:
                 new, detector = self._template_picks(table, picks), None
@@ -77,8 +77,8 @@ class Reading:
         taken = {pick.template.fields[-1] for pick in picks}
         unseen = [name for name in table.names if name not in trials]
         trials.update(dict.fromkeys(unseen, 0))
-        waiting = [name for name in table.names if name not in taken and trials[name] < _TRIALS]
-        likely = [name for name in waiting if _glance(table, name)]
+        waiting = [name for name in table.names if name not in taken and trials[name] < TRIALS]
+        likely = [name for name in waiting if may_name_files(table, name)]
         if not likely and (picks or not unseen):
             return [], None
         trials.update(likely)
@@ -87,7 +87,7 @@ class Reading:
         new = [p for p in detector.picks(MAX_DEPTH) if p.has_files or not picks]
         explain.refuse_doubtful_folders(table, new, self.survey)
         if new:  # the others were weighed against these, and must not get in alone later
-            trials.update(dict.fromkeys(likely, _TRIALS))
+            trials.update(dict.fromkeys(likely, TRIALS))
         elif not picks and (detector.path_like or not self.excuse):
             self.excuse = explain.nothing_found(table, detector, self.origin)
             if not detector.path_like:
@@ -95,6 +95,6 @@ class Reading:
         return new, detector
 
 
-def _glance(table: Table, name: str) -> bool:
+def may_name_files(table: Table, name: str) -> bool:
     cells = spread(list(filter(None, table.column(name))), _GLANCE_ROWS)
     return any(extension(entry) for cell in cells for entry in entries(cell)[:1])

@@ -29,7 +29,7 @@ from cachefs.index.table import Cell, entries
 from cachefs.index.tally import Tally
 from cachefs.index.view import FILE, FOLDER, MISSING, View
 
-_ODD_CHARACTERS = "\\\"'#:\t\n\r\v\f"
+_ODD_CHARACTERS = "\\\"'`#:\t\n\r\v\f"
 _ODD_AT_A_SLASH = ("//", "/.", "/ ", " /")
 _HABIT_ENTRIES = 16  # a repair that so many sampled entries needed is made without asking
 _FEW_EXTENSIONS = 8
@@ -150,9 +150,9 @@ class Resolver:
         return answers
 
     def _steps(self, targets: list[_Target]) -> list[list[str] | Folder]:
-        """`find` lists a folder and then its content, which need not be planned twice."""
+        """What follows a folder and lies in it need not be planned twice."""
         steps: list[list[str] | Folder] = []
-        for path, kind in targets:
+        for path, kind in _without_headings(targets):
             if self._expanded is not None and below("/" + path, "/" + self._expanded):
                 continue
             self._expanded = path if kind == FOLDER else None
@@ -168,6 +168,19 @@ class Resolver:
         runs = [path for path, _ in groupby([self._last, *paths])]
         self._last = runs[-1]
         return runs[1:]
+
+
+def _without_headings(targets: list[_Target]) -> list[_Target]:
+    """`find` and `tar -t` list a folder and then its files, whose order and choice must stand."""
+    kept: list[_Target] = []
+    next_entry = next_file = ""
+    for target in reversed(targets):
+        following = (next_entry, next_file)
+        if target.kind != FOLDER or not all(below("/" + p, "/" + target.path) for p in following):
+            kept.append(target)
+        next_entry = target.path
+        next_file = target.path if target.kind == FILE else next_file
+    return kept[::-1]
 
 
 def _apply_habit(pick: Pick, cells: Sequence[Cell]) -> Sequence[Cell]:

@@ -21,6 +21,7 @@ _WORD_BREAK = re.compile(r"[\s,;|\"<>]")
 _PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
 _URL = re.compile(r"(?!file:)[A-Za-z][A-Za-z0-9+.-]+://")
 _DRIVE = re.compile(r"[A-Za-z]:/")
+_QUOTED = re.compile(r"""[\[(]*(["'`])(.*)\1[\]);]*""", re.DOTALL)  # also at a printed list's ends
 _INVISIBLE = "\ufeff\u200b"
 _PLACEHOLDERS = {"", "-", "na", "n/a", "nan", "none", "null", "nil"}
 _FRAGMENT_CHARS = 1024
@@ -114,7 +115,8 @@ def _endings(text: str) -> list[str]:
 
 def _unquote(entry: str) -> str:
     name = entry.strip().strip(_INVISIBLE)
-    return name[1:-1].strip() if len(name) > 1 and name[0] == name[-1] in "\"'" else name
+    quoted = _QUOTED.fullmatch(name)
+    return quoted[2].strip() if quoted else name
 
 
 def _encodings(name: str) -> list[str]:

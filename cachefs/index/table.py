@@ -16,7 +16,7 @@ Cell = str | tuple[str, ...]  # "" if the row has no such field; a tuple if it h
 Record = dict[str, Cell]
 
 DERIVED_FIELDS = ("path", "stem", "parent")  # of the listed path; a real field of that name wins
-_MAX_FIELDS = 256
+MAX_FIELDS = 256
 _OTHER_FIELDS = "*"
 
 
@@ -55,7 +55,7 @@ class Rows(Table):
         self.rows = rows
         self.header = header
         self.length = len(rows)
-        self.names = [str(i) for i in range(min(max(map(len, rows), default=0), _MAX_FIELDS))]
+        self.names = [str(i) for i in range(min(max(map(len, rows), default=0), MAX_FIELDS))]
 
     def column(self, name: str) -> Sequence[Cell]:
         i = int(name)
@@ -91,9 +91,9 @@ class Records(Table):
         self.length = len(records)
         shapes = dict.fromkeys(map(tuple, records))
         self.names = list(dict.fromkeys(name for shape in shapes for name in shape))
-        self._others = set(self.names[_MAX_FIELDS:])
+        self._others = set(self.names[MAX_FIELDS:])
         if self._others:  # so many names are data, not fields
-            self.names[_MAX_FIELDS:] = [_OTHER_FIELDS]
+            self.names[MAX_FIELDS:] = [_OTHER_FIELDS]
 
     def column(self, name: str) -> Sequence[Cell]:
         if name == _OTHER_FIELDS and self._others:

@@ -1,7 +1,8 @@
 """Reads a text index: tries each way to split its first lines, and keeps the one that finds most.
 
-The choice is made once for the file. Only a line of another shape than the rest, such as a name
-with a space in it or a command, is searched for file names on its own.
+The choice is made once for the file, though a column may still join later. Only a line of another
+shape than the rest, such as a name with a space in it or a command, is searched for file names on
+its own.
 """
 
 from __future__ import annotations
@@ -14,15 +15,24 @@ from itertools import chain
 
 from cachefs.index import explain
 from cachefs.index.detect import LEADING_ROWS, Detector, Pick, Sample
-from cachefs.index.dialects import DIALECTS, WORDS, Dialect, Split, line_batches
+from cachefs.index.dialects import DIALECTS, SERIES, WORDS, Dialect, Split, line_batches
 from cachefs.index.limits import Unreadable
 from cachefs.index.placement import Place
-from cachefs.index.reading import Reading
+from cachefs.index.reading import TRIALS, Reading, may_name_files
 from cachefs.index.spelling import Words, extension, fragments, is_absolute, tidy
 from cachefs.index.stream import Stream
 from cachefs.index.subfolders import MAX_DEPTH
 from cachefs.index.survey import GOOD_SHARE, spread
-from cachefs.index.table import DERIVED_FIELDS, Cell, Lines, Rows, Template, entries, fold
+from cachefs.index.table import (
+    DERIVED_FIELDS,
+    MAX_FIELDS,
+    Cell,
+    Lines,
+    Rows,
+    Template,
+    entries,
+    fold,
+)
 from cachefs.index.view import FOLDER
 
 _WHOLE = Dialect("one entry a line", "", lambda lines, _: Split([], lines, []))
@@ -30,6 +40,7 @@ _RUNNING = Dialect("running text", "", _WHOLE.split)
 _MARKED_SHARE = 0.3  # of lines that must hold a separator for it to be tried
 _RUNNING_ROWS_LEAD = 1.1  # running text is slow to read and easy to misread, so must do
 _RUNNING_ENTRIES_LEAD = 1.4  # so much better than any split
+_MOST_NAMED_FIELDS = MAX_FIELDS // 4  # leaves room for labels between the names
 _COLUMN_TITLE = re.compile(
     r"(?i)[a-z_ ]*(path|file|name|image|img|video|audio|wav|clip|folder|dir|id|key)s?|0"
 )
@@ -64,6 +75,7 @@ def read_text(stream: Stream, reading: Reading) -> Iterator[list[str]]:
     for lines in batches:
         split = layout.split_lines(unfinished + lines, final=False)
         unfinished = split.unfinished
+        layout.take_late_fields(split)
         yield from reading.resolver.paths(layout.picks, layout.columns(split))
     if unfinished:
         yield from reading.resolver.paths(
@@ -78,7 +90,8 @@ class _Layout:
         self.dialect = dialect
         self.picks: list[Pick] = []
         self._reading = reading
-        self._is_split = dialect not in (_WHOLE, _RUNNING)
+        self._is_split = dialect not in (_WHOLE, _RUNNING, SERIES)
+        self._late_trials: Counter[str] = Counter()
         self._header: Sequence[str] = ()
         self._skipped: list[str] = []
         self._stated: str | None = None
@@ -128,6 +141,25 @@ class _Layout:
             lines = list(filter(str.strip, lines))
             lines = [line for line in lines if "#" not in line or not _is_comment(line)]
         return self.dialect.split(lines, final)
+
+    def take_late_fields(self, split: Split) -> None:
+        """A column may be empty all through the sample, as where videos follow images."""
+        if self._reading.templates or not self._is_split or self.dialect.name == WORDS.name:
+            return  # among words, no column can be empty
+        table = self._table(split)
+        judged = {sample.template.fields[0] for sample in self.detector.path_like}
+        judged.update(field for pick in self.picks for field in pick.template.fields)
+        names = [
+            name
+            for name in table.names[: self._width]
+            if name not in judged and self._late_trials[name] < TRIALS
+            if may_name_files(table, name)
+        ]
+        self._late_trials.update(names)
+        found = Detector(table, self._reading.survey, names, self._stated).picks(MAX_DEPTH)
+        if new := [pick for pick in found if pick.has_files and pick.share >= GOOD_SHARE]:
+            self._reading.announce(f"further down, also {explain.describe(table, new)}")
+            self.picks = sorted(self.picks + new, key=lambda pick: int(pick.template.fields[-1]))
 
     def columns(self, split: Split) -> list[Sequence[Cell]]:
         table = self._table(split)
@@ -279,6 +311,12 @@ def _choose(lines: list[str], reading: Reading) -> _Layout:
             return whole
 
     sample = [line for line in spread(lines, 200) if line.strip() and line[0] != "#"]
+    if not reading.templates and any(map(_has_too_many_names, sample)):
+        series = _Layout(SERIES, lines, reading)
+        series.detect(MAX_DEPTH)
+        if series.is_good:
+            return series
+
     layouts = [
         _Layout(dialect, lines, reading)
         for dialect in DIALECTS
@@ -299,7 +337,17 @@ def _choose(lines: list[str], reading: Reading) -> _Layout:
         if best.is_good and (best.has_files or not files_may_follow):
             break
     best.detect(MAX_DEPTH)
+    if len(lines) == 1 and not reading.templates and len(fragments(lines[0])) > len(best.picks):
+        running = layouts[-1]  # a lone line has no columns, so no name in it may be left out
+        running.detect(MAX_DEPTH)
+        best = running if running.is_good and len(best.picks) > 1 else best
     return best if best.picks else _give_up(whole, layouts, reading)
+
+
+def _has_too_many_names(line: str) -> bool:
+    """Whether the line's names could not all be fields, as after `echo *.jpg`."""
+    names = SERIES.split([line], True).lines if line.count(".") > _MOST_NAMED_FIELDS else []
+    return len(names) > _MOST_NAMED_FIELDS
 
 
 def _best_at(depth: int, layouts: list[_Layout]) -> _Layout:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pprint
 import sqlite3
 import threading
 
@@ -342,7 +343,8 @@ def test_a_folder_is_everything_below_it_in_listing_order(tree):
     expected = list(find(tree.root, "set"))
     assert tree.read_file(tree.mountpoint / "set").paths == expected
     assert tree.read("other\nset/\nother\n").paths == ["other", *expected, "other"]
-    assert tree.read(lines(["./set", "./set/0", *expected])).paths == expected
+    assert tree.read(lines(["./set", *expected])).paths == expected
+    assert tree.read(lines(["./set", "./set/0", "./set/0/y"])).paths == expected
     assert "pipe" not in tree.read_file(tree.root).paths
 
 
@@ -353,3 +355,50 @@ def test_links_in_a_folder_are_followed_once_and_never_out(tree):
     (tree.root / "set/away").symlink_to(tree.scratch)
     result = tree.read_file(tree.root / "set")
     assert (sorted(result.paths), result.counts) == (["set/a", "set/more/b"], {"outside": 1})
+
+
+@pytest.mark.parametrize("count", [3, 12, 700])
+@pytest.mark.parametrize(
+    "spell",
+    [
+        " ".join,
+        ",".join,
+        repr,
+        pprint.pformat,
+        lambda names: repr([(name, 7) for name in names]),
+        lambda names: repr([[name, 7] for name in names]),
+        lambda names: f"INSERT INTO t VALUES {str(list(enumerate(names)))[1:-1]};",
+        lambda names: lines(f"| `{name}` | cat |" for name in names),
+    ],
+)
+def test_a_printed_list_loses_no_name(tree, spell, count):
+    names = tree.add([f"images/{n:04}.jpg" for n in range(count)])
+    result = tree.read(spell(names))
+    assert (result.paths, result.counts) == (names, {})
+    assert len(result.notes[0]) < 200
+
+
+@pytest.mark.parametrize("blank", ["", "NA"])
+def test_a_column_that_is_blank_in_the_sample_is_taken_when_it_fills(tree, small_head, blank):
+    images = tree.add([f"images/{n}.jpg" for n in range(100)])
+    videos = tree.add([f"videos/{n}.mp4" for n in range(20)])
+    rows = [f"{name},{blank},a cat" for name in images]
+    rows += [f"{blank},{os.path.basename(name)},see cat.org" for name in videos]
+    result = tree.read(lines(["image,video,caption", *rows]))
+    assert (result.paths, result.counts) == (images + videos, {})
+    assert result.notes[1:] == ["further down, also field {video} under videos/"]
+
+
+def test_a_folder_above_its_own_files_leaves_their_order_and_choice_alone(tree):
+    names = tree.add([f"set/{folder}/{n:02}.jpg" for folder in "ab" for n in range(12)])
+    (whole,) = tree.add(["set/0/only.jpg"])
+    listed = [".", "set/", "set/0/", "set/a/", *names[:6], "set/b/", *names[12:]]
+    assert tree.read(lines(listed)).paths == [whole, *names[:6], *names[12:]]
+
+
+def test_a_template_is_suggested_for_ids_that_hold_a_folder(tree):
+    ids = [f"{dish}/{n}" for dish in ("pie", "soup") for n in range(100, 110)]
+    tree.add([f"images/{each}.jpg" for each in ids])
+    assert "--template 'images/{0}.jpg'" in refusal(tree, lines(ids))
+    frames = json.dumps({"frames": [{"file": f"./images/{each}"} for each in ids]})
+    assert "--template '{file}.jpg'" in refusal(tree, frames)
