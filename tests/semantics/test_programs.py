@@ -69,8 +69,8 @@ def test_over_sshfs(engine, data, sshfs, mount):
     shutil.rmtree(fast / "c1")
     for _ in range(30):  # sshfs leaves a hidden name for a file that is unlinked while open
         (fast / "scratch").mkdir()
-        (fast / "scratch/f").write_bytes(b"x")
-        os.unlink(fast / "scratch/f")
+        with opened(fast / "scratch/f", os.O_RDWR | os.O_CREAT):
+            os.unlink(fast / "scratch/f")
         os.rmdir(fast / "scratch")
     for seed in range(3):  # all within a second, and of one size
         (fast / "tmp").write_bytes(checkpoint := noise(2 << 20, seed))
