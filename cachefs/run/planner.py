@@ -22,6 +22,8 @@ from cachefs.run.samples import SampleFiles
 
 PATIENCE_SAMPLES = 1000  # that may open nothing before the user hears of it
 SETTLED_PER_WORK = 20_000  # indices checked in one piece of work
+RECOVERY_PAUSE_S = 0.5
+MAX_RECOVERIES = 3  # in one epoch of one loader, so that a mount that stays dead is let be
 
 
 @dataclass
@@ -31,9 +33,16 @@ class _Order:
     whole: bool = False
     repeat: bool = False
     settled: int = 0  # so many of the first indices have files that are known for good
+    loaded: int = 0  # samples reported so far; about the reader's place
     sent: int = 0
     plan: Announcement | None = None
     done: bool = False
+    withdrawn: bool = False
+    recoveries: int = 0
+
+    def announce_again(self) -> None:
+        """The part that is still to be read becomes a new plan."""
+        self.sent, self.plan, self.done = min(self.loaded, len(self.indices)), None, False
 
 
 @dataclass
@@ -59,6 +68,7 @@ class Planner:
         self._by_dataset: dict[tuple[int, int], _Loader] = {}  # for loaders without workers
         self._fetches: list[tuple[_Loader, dict[str, Any]]] = []
         self._log = OpenLog()
+        self._resume_at: float | None = None
         self.mounts = Mounts(mountpoint, self._log, say)
         self.plans = 0
         self.planned_files = 0
@@ -108,6 +118,8 @@ class Planner:
 
     def on_fetch(self, pid: int, event: dict[str, Any]) -> None:
         loader = self._by_worker.get(pid) or self._by_dataset.get((pid, event["dataset_id"]))
+        if loader and loader.current:
+            loader.current.loaded += len(event["indices"])
         if loader and self.mounts.mountpoint:
             self._fetches.append((loader, event))
 
@@ -135,18 +147,30 @@ class Planner:
 
     def work(self) -> bool:
         """Announce a piece of each loader's orders. False if there was nothing to do."""
+        if self._resume_at is not None:
+            if time.monotonic() < self._resume_at:
+                return False
+            self._resume_at = None
+            self._resume()
         return sum(map(self._advance, self._loaders.values())) > 0
 
-    def recover(self) -> None:
-        """Start afresh after a daemon's failure, with which plans may have been lost."""
+    def recover(self) -> bool:
+        """Start afresh after a daemon's failure, with which plans may have been lost.
+
+        False if that has been tried too often, and some epoch is left unplanned.
+        """
         self.mounts.close()
         self._fetches.clear()
+        orders = [loader.current for loader in self._loaders.values() if loader.current]
+        for order in orders:
+            order.recoveries += 1
+            order.done = True
         for loader in self._loaders.values():
-            if loader.current:
-                loader.current.done = True
             if loader.upcoming:
-                # It is announced again when it begins.
-                loader.upcoming.sent, loader.upcoming.plan, loader.upcoming.done = 0, None, False
+                loader.upcoming.announce_again()
+        hopeful = [order.recoveries <= MAX_RECOVERIES for order in orders]
+        self._resume_at = time.monotonic() + RECOVERY_PAUSE_S if any(hopeful) else None
+        return all(hopeful)
 
     def finish(self) -> None:
         """Leave no plan and no session behind."""
@@ -156,6 +180,14 @@ class Planner:
         self.mounts.count_traffic()
         self.mounts.close()
         self._check_mount_is_read(after_samples=1)
+
+    def _resume(self) -> None:
+        for loader in self._loaders.values():
+            self.mounts.watch_for(loader.places)
+            self.mounts.cancel(loader.group)  # whatever has survived would be a twin
+            order = loader.current
+            if order and not order.withdrawn and order.recoveries <= MAX_RECOVERIES:
+                order.announce_again()
 
     def _check_mount_is_read(self, after_samples: int) -> None:
         datasets = self._datasets.values()
@@ -187,7 +219,8 @@ class Planner:
     def _announce(self, loader: _Loader, order: _Order) -> bool:
         piece = order.indices[order.sent : order.sent + PATHS_PER_MESSAGE].tolist()
         if not piece:
-            return False
+            order.done = order.whole  # it was read to its end before it could be announced again
+            return order.done
         if not order.plan:
             name = f"{loader.name} epoch {order.epoch}"
             order.plan = Announcement(self.mounts.session, name, loader.group)
@@ -209,9 +242,10 @@ class Planner:
                     "its files are learned in the first epoch instead"
                 )
                 self.mounts.cancel(loader.group)
-                loader.current.done = True
-                if order := loader.upcoming:
-                    order.settled, order.sent, order.plan, order.done = 0, 0, None, False
+                loader.current.done = loader.current.withdrawn = True
+                if loader.upcoming:
+                    loader.upcoming.settled = 0
+                    loader.upcoming.announce_again()
 
     def _drop(self, loader: _Loader) -> None:
         loader.current = loader.upcoming = None

@@ -101,8 +101,8 @@ class Watcher:
         try:
             yield
         except ChannelError as error:
-            self._say(f"an epoch goes unplanned, but the script goes on: {error}")
-            self._planner.recover()
+            if not self._planner.recover():
+                self._say(f"an epoch goes unplanned, but the script goes on: {error}")
         except Exception as error:
             self._say(f"stopped planning, but the script goes on: {error!r}")
             self._planning = False

@@ -52,19 +52,40 @@ def test_status_follows_each_epoch_even_after_a_daemon_process_died(data, mount)
     fast = mount(write_dataset(data))
     fast.expect_faults = True
 
+    def plan_of(epoch):
+        name = f"Folder[300] epoch {epoch}"
+        return next((plan for plan in fast.status()["plans"] if plan["name"] == name), None)
+
     def followed(epoch):
-        plans = [p for p in fast.status()["plans"] if p["name"] == f"Folder[300] epoch {epoch}"]
-        return plans and plans[0]["position"] >= 290 and plans[0]["accuracy"] > 0.95
+        plan = plan_of(epoch)
+        return plan and plan["files"] - plan["position"] <= 10 and plan["accuracy"] > 0.9
 
     command = [*COMMAND, "run", sys.executable, SCRIPTS / "paused.py", fast.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as run:
         for epoch in range(3):
             assert int(run.stdout.readline()) == epoch
-            eventually(lambda epoch=epoch: followed(epoch))
+            assert eventually(lambda epoch=epoch: plan_of(epoch))["files"] == 300
             if epoch == 0:
                 os.kill(fast.pids_of("keeper")[0], signal.SIGKILL)
                 assert fast.read("masks/0000.png")
+                eventually(lambda: 100 < (plan_of(0) or {"files": 0})["files"] <= 150)
+            run.stdin.write(b"\n")
+            assert int(run.stdout.readline()) == epoch
+            eventually(lambda epoch=epoch: followed(epoch))
             run.stdin.write(b"\n")
     assert run.returncode == 0
     assert fast.status()["plans"] == []
     fast.unmount()
+
+
+def test_a_mount_that_stays_dead_is_said_once_and_let_be(data, mount):
+    fast = mount(write_dataset(data))
+    fast.expect_faults = True
+    command = [*COMMAND, "run", "--quiet", sys.executable, SCRIPTS / "paused.py", fast.path]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, bufsize=0, **pipes) as run:
+        assert int(run.stdout.readline()) == 0
+        os.kill(fast.pids[0], signal.SIGKILL)
+        assert b"an epoch goes unplanned" in run.stderr.readline()
+        run.terminate()
+        assert run.stderr.read() == b""
