@@ -41,8 +41,11 @@ def announce(
     if isinstance(paths, str | bytes | os.PathLike):
         raise TypeError("announce() takes an iterable of paths; put a single path in a list")
     locator = Locator(_warn_once)
-    folder = os.path.join(os.getcwdb(), os.fsencode(base))
-    places = filter(None, (locator.place(os.path.join(folder, os.fsencode(p))) for p in paths))
+    folder = os.fsencode(base)
+    with contextlib.suppress(FileNotFoundError):  # the working folder was deleted
+        folder = os.path.join(os.getcwdb(), folder)
+    joined = (os.path.join(folder, os.fsencode(path)) for path in paths)
+    places = filter(None, (locator.place(path) for path in joined if path.startswith(b"/")))
     with contextlib.ExitStack() as sessions:
         plan = Announcement(
             lambda mount: sessions.enter_context(Channel(locator.mounts[mount].mountpoint)),

@@ -123,3 +123,12 @@ def test_record_refuses_mistakes_in_one_line(tmp_path, mount):
     assert kept.read_text() == "an earlier recording"
     absent = tmp_path / "absent" / "index"
     commands.assert_refused(commands.cachefs("record", mountpoint, "-o", absent), 1, "No such")
+
+
+def test_a_deleted_working_folder_loses_only_the_relative_paths(tmp_path, data, mount, monkeypatch):
+    fast = mount(data)
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert cachefs.announce([fast / "a", str(fast / "b").lstrip("/")]) == 1
+    monkeypatch.undo()
