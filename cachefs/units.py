@@ -7,6 +7,8 @@ import re
 
 from cachefs.errors import UsageError
 
+DEFAULT_MIN_FREE = "10%"
+
 _NUMBER = r"(\d{1,24}(?:\.\d*)?|\.\d+)\s*"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 

@@ -10,9 +10,12 @@ from cachefs.channel import Mount, list_mounts, locate
 from cachefs.errors import CachefsError, UsageError
 
 
-def choose_mount(explicit: str | None, paths: Sequence[str] = ()) -> Mount:
+def choose_mount(
+    explicit: str | None, paths: Sequence[str] = (), remedy: str = "choose one with --mount"
+) -> Mount:
     """The mount that `explicit` names, else that of the first of `paths` to lie in a mount or its
-    origin, else that of the working folder, else the only one."""
+    origin, else that of the working folder, else the only one. `remedy` says how this
+    command is told, if there are several."""
     if explicit is not None:
         found = locate(explicit)
         if found is None:
@@ -29,5 +32,5 @@ def choose_mount(explicit: str | None, paths: Sequence[str] = ()) -> Mount:
         raise CachefsError("nothing is mounted; run `cachefs mount ORIGIN MOUNT` first")
     if len({mount.connection for mount in mounts}) > 1:
         names = ", ".join(mount.mountpoint for mount in mounts)
-        raise UsageError(f"there are several mounts ({names}); choose one with --mount")
+        raise UsageError(f"there are several mounts ({names}); {remedy}")
     return min(mounts, key=lambda mount: len(mount.folder))  # of several binds, the widest

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from cachefs.config import MountConfig
 
 _MAX_SERVERS = 64
+_EXPOSED_PASSWORD = (
+    "other users could read the password while this command started; set CACHEFS_SHARED instead"
+)
 
 
 @click.command(short_help="Show ORIGIN at MOUNT, through the cache.")
@@ -92,8 +95,7 @@ def mount(as_json: bool, **settings: Any) -> int:
     from cachefs.doctor import disks
 
     config = build_config(**settings)
-    if _password_on_command_line(config.shared_url):
-        warn("other users can read the password in a command line; set CACHEFS_SHARED instead")
+    exposed = _password_on_command_line(config.shared_url)
     try:
         origin_storage = disks.storage_of(config.origin)  # now: the mount may come to cover it
     except OSError:
@@ -102,6 +104,7 @@ def mount(as_json: bool, **settings: Any) -> int:
     def announce(status: dict[str, Any]) -> None:
         slow = disks.slow_cache_warning(status["cache_dir"], origin_storage)
         warnings = [*status["warnings"], *([slow] if slow else [])]
+        warnings += [_EXPOSED_PASSWORD] if exposed else []
         if as_json:
             say_json({**status, "warnings": warnings})
         else:
@@ -115,9 +118,11 @@ def mount(as_json: bool, **settings: Any) -> int:
 
 
 def _password_on_command_line(url: str | None) -> bool:
-    if not url or not ("@" in url or "password=" in url):
+    if not url:
         return False
-    return any(url in argument for argument in sys.argv)
+    from cachefs.shared.url import parse_url
+
+    return parse_url(url).has_password and any(url in argument for argument in sys.argv)
 
 
 def build_config(

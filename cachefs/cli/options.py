@@ -12,7 +12,7 @@ from click.shell_completion import CompletionItem
 
 from cachefs.channel import list_mounts
 from cachefs.errors import UsageError
-from cachefs.units import parse_duration, parse_rate, parse_reserve, parse_size
+from cachefs.units import DEFAULT_MIN_FREE, parse_duration, parse_rate, parse_reserve, parse_size
 
 
 class Parsed(click.ParamType):
@@ -86,7 +86,7 @@ _CACHE_OPTIONS = (
         "--min-free",
         type=RESERVE,
         metavar="SIZE|N%",
-        default="10%",
+        default=DEFAULT_MIN_FREE,
         show_default=True,
         help="Space to leave free on the cache's disk.",
     ),

@@ -41,7 +41,7 @@ def record(mountpoint: str | None, output: str, unique: bool, null: bool) -> Non
       cachefs record /fast -o order.txt     # run the job meanwhile, then press Ctrl-C
       cachefs warm order.txt
     """
-    mount = choose_mount(mountpoint)
+    mount = choose_mount(mountpoint, remedy="run `cachefs record MOUNT`")
     end = b"\0" if null else b"\n"
     written = unfit = 0
     seen: set[bytes] = set()

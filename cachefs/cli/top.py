@@ -53,11 +53,7 @@ def top(mountpoint: str | None, interval_s: float, once: bool, as_json: bool) ->
 
     if not _MIN_INTERVAL_S <= interval_s < math.inf:
         raise UsageError("--interval must be 100ms or more, and finite; write it like 2s")
-    try:
-        mount = choose_mount(mountpoint)
-    except UsageError:  # its remedy is an option that this command does not have
-        names = ", ".join(mount.mountpoint for mount in list_mounts())
-        raise UsageError(f"there are several mounts ({names}); run `cachefs top MOUNT`") from None
+    mount = choose_mount(mountpoint, remedy="run `cachefs top MOUNT`")
     history = History(status_of(mount))
     console = Console()
     if console.is_terminal and not (console.is_dumb_terminal or once or as_json):

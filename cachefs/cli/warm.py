@@ -21,7 +21,7 @@ from cachefs.cli.locate import choose_mount
 from cachefs.cli.options import FOLDER, MOUNT, PATH, json_option
 from cachefs.errors import CachefsError, UsageError
 from cachefs.printable import printable
-from cachefs.units import format_size
+from cachefs.units import format_count, format_size
 
 if TYPE_CHECKING:
     from cachefs.index.reader import Index, Options
@@ -152,7 +152,9 @@ def _cancel(indexes: tuple[str, ...], explicit: str | None, as_json: bool) -> No
         arguments: dict[str, Any] = {"names": [_plan_name(name)]} if name else {}
         with Channel(choose_mount(explicit, clues(name) if name else []).mountpoint) as channel:
             count += channel.call("plan.cancel", **arguments)["cancelled"]
-    click.echo(json.dumps({"cancelled": count}) if as_json else f"{_n(count, 'plan')} cancelled")
+    click.echo(
+        json.dumps({"cancelled": count}) if as_json else f"{format_count(count, 'plan')} cancelled"
+    )
 
 
 def _warm_index(
@@ -277,15 +279,16 @@ def _found(counts: Report) -> int:
 
 def _summary(total: Report) -> str:
     if not total["done"]:
-        return f"{_n(_found(total), 'file')} planned; fetching goes on (see `cachefs status`)"
+        files = format_count(_found(total), "file")
+        return f"{files} planned; fetching goes on (see `cachefs status`)"
     parts = [
-        f"{total['fetched']} fetched ({format_size(total['fetched_bytes'])})",
-        f"{total['cached']} already cached",
-        f"{total['deferred']} left for later",
-        f"{total['missing']} missing",
+        f"{total['fetched']:,} fetched ({format_size(total['fetched_bytes'])})",
+        f"{total['cached']:,} already cached",
+        f"{total['deferred']:,} left for later",
+        f"{total['missing']:,} missing",
     ]
-    parts += [f"{total['failed']} failed"] if total["failed"] else []
-    parts += [f"{total['outside']} outside the mount"] if total["outside"] else []
+    parts += [f"{total['failed']:,} failed"] if total["failed"] else []
+    parts += [f"{total['outside']:,} outside the mount"] if total["outside"] else []
     return f"{', '.join(parts)}, in {total['seconds']:.1f} s"
 
 
@@ -305,27 +308,26 @@ def _complaints(report: Report, strict: bool) -> Iterator[tuple[str, bool]]:
     def such_as(sort: str) -> str:
         return "such as " + ", ".join(f"'{path}'" for path in report["examples"][sort][:3])
 
-    origin, listed = report["origin"], _n(report["files"], "listed file")
+    origin, listed = report["origin"], format_count(report["files"], "listed file")
     if not report["files"]:
         yield "is empty: it holds no files; check that it is the one you meant", True
     elif report["missing"] == report["files"]:
         remedy = "say where they are with --base, --template or --replace-prefix"
         yield f"none of {listed} found in {origin}, {such_as('missing')}; {remedy}", True
     elif report["missing"]:
-        yield f"{report['missing']} of {listed} missing from {origin}, {such_as('missing')}", strict
+        yield (
+            f"{report['missing']:,} of {listed} missing from {origin}, {such_as('missing')}",
+            strict,
+        )
     if report["failed"]:
         remedy = f"check {origin}, then run this again"
         yield (
-            f"origin errors on {report['failed']} of {listed}, {such_as('failed')}; {remedy}",
+            f"origin errors on {report['failed']:,} of {listed}, {such_as('failed')}; {remedy}",
             True,
         )
     if report["outside"]:
-        cause = f"a symlink leaves the mount for {report['outside']} of {listed}"
+        cause = f"a symlink leaves the mount for {report['outside']:,} of {listed}"
         yield f"{cause}, {such_as('outside')}; mount with --follow-symlinks to cache them", strict
-
-
-def _n(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _say(message: str) -> None:

@@ -13,7 +13,13 @@ from cachefs.doctor import checks, disks, sample
 from cachefs.doctor.checks import Finding
 from cachefs.doctor.deadline import NoAnswer, within
 from cachefs.doctor.verdict import Machine, Verdict, judge
-from cachefs.units import format_count, format_duration, format_size
+from cachefs.units import (
+    DEFAULT_MIN_FREE,
+    format_count,
+    format_duration,
+    format_size,
+    parse_reserve,
+)
 
 ORIGIN_PATIENCE_S = 11.0
 
@@ -149,5 +155,12 @@ def _describe(origin: str, storage: disks.Storage, found: sample.OriginSample) -
 def _mount_options(question: Question) -> list[str]:
     options = ["--cache-dir", question.cache_dir] if question.cache_dir else []
     if question.size_bytes is not None:
-        options += ["--size", format_size(question.size_bytes).replace(" ", "").replace(".0", "")]
+        options += ["--size", _as_typed(question.size_bytes)]
+    if question.min_free != parse_reserve(DEFAULT_MIN_FREE):
+        reserve_bytes, share = question.min_free
+        options += ["--min-free", f"{share * 100:g}%" if share else _as_typed(reserve_bytes)]
     return options
+
+
+def _as_typed(size_bytes: int) -> str:
+    return format_size(size_bytes).replace(" ", "").replace(".0", "")

@@ -49,7 +49,8 @@ def test_a_slow_origin_is_measured_and_a_cache_advised(dataset, tmp_path):
     assert report["measurements"]["origin_latency_s"] >= 0.02
     assert report["measurements"]["total_bytes"] == 1_200_000
     assert report["verdict"]["helps"]
-    assert f"cachefs mount --cache-dir {cache} {origin.path} " in report["verdict"]["commands"][0]
+    command = f"cachefs mount --cache-dir {cache} --min-free 0B {origin.path} "
+    assert command in report["verdict"]["commands"][0]
     assert calls["read_bytes"] and not calls["write_bytes"] and not calls["create"]
     assert not cache.exists()
 

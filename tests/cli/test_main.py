@@ -119,6 +119,8 @@ def test_other_commands_variables_carry_the_command(monkeypatch):
         ("umount /fast", 2, "did you mean `unmount`?"),
         ("mount /data", 2, "see `cachefs mount --help`"),
         ("mount a b --size 200", 2, "200G"),
+        ("mount a b --shared redis//:secret@host", 2, "malformed"),
+        ("mount a b --shared redis://:secret@[host", 2, "malformed"),
         ("mount a b --shared-dataset x", 2, "CACHEFS_SHARED"),
         ("evict ''", 2, "the path is empty"),
         ("pin '/proc/\x1b[2J\nx'", 1, r"/proc/\x1b[2J\nx is in no cachefs mount"),

@@ -144,3 +144,20 @@ def test_top_prints_once_to_a_pipe_and_restores_a_terminal(site, start):
         top.wait()
         os.close(keyboard)
         os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("user", "in_arguments", "warned"),
+    [(":pw@", True, True), ("me@", True, False), (":pw@", False, False)],
+)
+def test_only_a_password_among_the_arguments_is_warned_of(site, user, in_arguments, warned):
+    url = f"unix://{user}{site.cache.parent}/no.sock"
+    flags, env = (["--shared", url], {}) if in_arguments else ([], {"CACHEFS_SHARED": url})
+    status = report("mount", site.origin, site.mount, "--cache-dir", site.cache, *flags, env=env)
+    assert any("CACHEFS_SHARED" in warning for warning in status["warnings"]) == warned
+
+
+@pytest.mark.parametrize("command", ["top", "record"])
+def test_with_several_mounts_the_remedy_fits_the_command(site, start, mount, data, command):
+    start(), mount(data)
+    assert f"run `cachefs {command} MOUNT`" in refusal(cachefs(command, cwd=data.parent), 2)
