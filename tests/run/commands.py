@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.harness import COMMAND
+from tests import harness
 
 SCRIPTS = Path(__file__).parent / "scripts"
 TIMEOUT_S = 100
@@ -18,7 +18,7 @@ def call(*words, **options):
 
 
 def cachefs(*words, **options):
-    return call(*COMMAND, *words, **options)
+    return harness.cachefs(*map(str, words), check=False, timeout=TIMEOUT_S, **options)
 
 
 def spied(log, *words, **options):

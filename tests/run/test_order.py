@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from cachefs.errors import CachefsError
 from cachefs.order import MAX_ITEMS, distributed_order, permutation
+from tests.harness import COMMAND
 from tests.run.commands import assert_refused, cachefs, call
 
 LINES = [f"class {n % 3}/{n}.jpg {n}" for n in range(23)]
@@ -84,7 +85,7 @@ def test_ranks_take_turns(listing, flags, ranks):
 )
 def test_lines_keep_their_bytes(content, end):
     lines = [b"a\xff", b" b 1", b"-c"]
-    result = cachefs("order", "-", "--seed", 1, input=content, text=False)
+    result = call(*COMMAND, "order", "-", "--seed", 1, input=content, text=False)
     assert result.stdout == b"".join(lines[n] + end for n in sampled(3, 1, 0, 1, 0))
 
 
