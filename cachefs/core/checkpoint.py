@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1.0
+_CROWDED_SHARE = 0.8
 _MOST_TIME_SHARE = 0.03
 _MOST_SPACE_SHARE = 0.5  # of the limit
 
@@ -106,6 +107,12 @@ class Checkpoints:
         time.sleep(self._pause_s)
         began = time.monotonic()
         self.save(core)
+        if self._tables.fullness > _CROWDED_SHARE:
+            core.health.warn(
+                "tables",
+                "the mount has seen nearly as many files and versions as this machine's memory "
+                "can describe; remount, which forgets those that are gone",
+            )
         self._metadata.close()  # mapped pages are the last that the kernel gives up
         self._pause_s = max(_INTERVAL_S, (time.monotonic() - began) / _MOST_TIME_SHARE)
 
@@ -166,6 +173,10 @@ class Checkpoints:
                     raise no_room()
                 space.reserved_bytes = size
             self._metadata.commit(values)
+        except BaseException:
+            # A listing can be read again, but one that is outdated must still be deleted.
+            listings = {key: value for key, value in listings.items() if value or not self._hashes}
+            raise
         finally:
             space.reserved_bytes = 0
             core.listings.saved(listings)

@@ -26,7 +26,8 @@ from cachefs.state.board import FEEDER_LANE, Count, Flag
 if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
-_FIRST_TICK_S, _USUAL_TICK_S, _LONGEST_TICK_S = 0.002, 0.04, 0.15
+_FIRST_TICK_S, _USUAL_TICK_S, _LONGEST_TICK_S = 0.01, 0.04, 0.15
+_HEAD_START_S = 0.025
 _IDLE_TICK_S = 5.0
 _LEAD_S = 1.0
 _LEAD_FILES = (256, 8192)
@@ -92,9 +93,10 @@ class Escort:
         if outlook.read_at == read_at:
             recent = now - read_at < 2 * READER_PAUSE_S
             board.trail_bell.wait(0.2 if recent else _IDLE_TICK_S)
-        # A loader that pauses between batches needs no quick start each time.
-        if not board.flags[Flag.TRAIL_UNWATCHED] and time.monotonic() - read_at > _USUAL_TICK_S * 2:
+        if not board.flags[Flag.TRAIL_UNWATCHED]:
+            # Nothing can get ahead of the first files, and trying takes a core away from them.
             self._tick_s = _FIRST_TICK_S
+            time.sleep(_HEAD_START_S)
 
     def hurry(self) -> None:
         """A plan has come that its reader may be about to start on."""

@@ -40,7 +40,11 @@ from cachefs.store import folder
 log = logging.getLogger(__name__)
 
 _STOP_REQUESTS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_SAVE_AND_EXIT = signal.SIGUSR1
+_SAVE_AND_EXIT = signal.SIGUSR1  # if the supervisor sent it
+_FOR_THE_JOB = {
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}  # a scheduler may send these to all of its processes
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 _STARTS = 3
 _PAUSE_S = 0.1  # before a child that failed by itself is replaced, as it may well fail again
@@ -95,7 +99,7 @@ class Supervisor:
         state.supervisor_pid = os.getpid()
         os.chdir("/")
         os.umask(0)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, _SAVE_AND_EXIT, *_STOP_REQUESTS})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_FOR_THE_JOB, *_STOP_REQUESTS})
         linux.limit_malloc_arenas(2)
         if self._config.ttl_s != math.inf:
             with contextlib.suppress(OSError):
@@ -227,7 +231,8 @@ class Supervisor:
         core.start()
 
         def save_and_exit() -> None:
-            signal.sigwait({_SAVE_AND_EXIT})
+            while signal.sigwaitinfo({_SAVE_AND_EXIT}).si_pid != self._state.supervisor_pid:
+                pass
             try:
                 core.save(clean=True)
             finally:

@@ -102,6 +102,12 @@ class Tables:
         columns["node_attrs"] = columns["node_attrs"][0].reshape(-1, ATTRS.size), NODES
         return columns
 
+    @property
+    def fullness(self) -> float:
+        """The share in use of whichever kind of row is scarcest."""
+        rows = max(self.counts[kind] for kind in (ENTRIES, NODES, BLOCKS)) / len(self.entry_node)
+        return max(rows, self.counts[TEXT] / len(self.text))
+
     def used(self, column: Column, kind: int) -> np.ndarray:
         """The rows of `column` that are in use, as an array over the same memory."""
         return np.asarray(column[: self.counts[kind]])

@@ -26,6 +26,7 @@ FOPEN_KEEP_CACHE, FOPEN_NOFLUSH = 1 << 1, 1 << 5
 FATTR_MODE, FATTR_UID, FATTR_GID, FATTR_SIZE, FATTR_ATIME, FATTR_MTIME = 1, 2, 4, 8, 16, 32
 FATTR_FH, FATTR_ATIME_NOW, FATTR_MTIME_NOW = 64, 128, 256
 WRITE_FROM_CACHE = 1
+EXPIRE_ONLY = 1  # from Linux 6.2; earlier ones drop the name regardless
 IOCTL_DIR = 1 << 4
 DEV_IOC_CLONE = 0x8004E500
 
@@ -44,7 +45,7 @@ IOCTL_OUT = Struct("<16x")
 STATFS_OUT = Struct("<QQQQQIII28x")
 FALLOCATE_IN = Struct("<QQQI4x")
 INVAL_INODE_OUT = Struct("<Qqq")
-INVAL_ENTRY_OUT = Struct("<QI4x")
+INVAL_ENTRY_OUT = Struct("<QII")
 STORE_OUT = Struct("<QQI4x")
 U32, U64, U32_PAIR, U32_TRIPLE = Struct("<I"), Struct("<Q"), Struct("<II"), Struct("<III4x")
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import array
 import contextlib
+import logging
 import os
+import stat
 import threading
 import time
 from collections.abc import Iterable
@@ -25,6 +27,8 @@ from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
 from cachefs.store.batch import MOST_READS
 from cachefs.store.record import Buffer
 
+log = logging.getLogger(__name__)
+
 _FEEDING = int(Flag.FEEDING)
 
 
@@ -36,7 +40,7 @@ class Feeder:
         self._primer = Primer(state)
 
     def run(self) -> None:
-        threading.Thread(target=self._send_notices, name="notices", daemon=True).start()
+        threading.Thread(target=self._notify_or_die, name="notices", daemon=True).start()
         while True:
             self._feed_all(array.array("I", os.read(self._board.feed_out, 4 * MOST_READS)))
 
@@ -78,6 +82,13 @@ class Feeder:
         if tables.fed[node] == QUEUED:
             tables.fed[node] = FED
 
+    def _notify_or_die(self) -> None:
+        try:
+            self._send_notices()
+        except BaseException:
+            log.exception("the notifier failed")
+        os._exit(1)  # to be replaced: without notices the kernel would keep outdated files
+
     def _send_notices(self) -> None:
         tables = self._tables
         kinds = (
@@ -101,9 +112,11 @@ class Feeder:
                     self._forget_entry(child)
             return
         name, parent = tables.name(entry), tables.entry_node[tables.entry_parent[entry]]
-        self._notify(
-            abi.NOTIFY_INVAL_ENTRY, abi.INVAL_ENTRY_OUT.pack(parent, len(name)), name, b"\0"
-        )
+        # Dropping a folder's name would break getcwd for those inside it, and mounts on it.
+        node = tables.entry_node[entry]
+        lives_on = stat.S_ISDIR(tables.modes[node]) and not tables.node_flags[node] & RETIRED
+        header = abi.INVAL_ENTRY_OUT.pack(parent, len(name), abi.EXPIRE_ONLY if lives_on else 0)
+        self._notify(abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
 
     def _forget_node(self, node: int) -> None:
         self._notices.wait_for_feeder(node)

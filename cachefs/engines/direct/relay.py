@@ -22,6 +22,9 @@ from cachefs.store.record import Buffer
 _MOST_IDLE_THREADS = 32
 # A disk never interrupts a call, and few programs expect it. So only a long wait may end in EINTR.
 _INTERRUPT_AFTER_S = 1.0
+# A change may yet be applied, so its caller must not be invited to repeat it. Nor may a writer miss
+# the origin's verdict on what it wrote.
+_SEEN_THROUGH = MUTATIONS | {abi.IOCTL, abi.FSYNC, abi.FSYNCDIR, abi.FLUSH}
 _DEATHS_UNTIL_SUSPECT = 2
 _ALONE_S = 1.0  # how long a suspect has before the next is tried
 _POLL_S = 0.02
@@ -134,10 +137,7 @@ class Relay:
             if time.monotonic() < due or (running := self._running.get(unique)) is None:
                 continue
             slot, request = running
-            # A change may yet be applied, so its caller must not be invited to repeat it.
-            if (request.opcode not in MUTATIONS and request.opcode != abi.IOCTL) or _is_dying(
-                request
-            ):
+            if request.opcode not in _SEEN_THROUGH or _is_dying(request):
                 self._reply(slot, request, errno.EINTR)
                 return
 
