@@ -24,7 +24,7 @@ def admit_shared(config: MountConfig, origin_fd: int) -> MountConfig:
     if not config.shared_url:
         return config
     endpoint = parse_url(config.shared_url)
-    if endpoint.has_password:
+    if endpoint.has_password or "username" in endpoint.settings:  # redis-cli takes PASSWORD@HOST
         _replace_in_process_list(config.shared_url, endpoint.public_url)
     try:
         importlib.import_module("cachefs.shared.server")

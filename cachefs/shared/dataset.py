@@ -11,6 +11,7 @@ import contextlib
 import os
 import posixpath
 import re
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,9 @@ MACHINE = "machine"
 
 # Filesystems whose source, in the mount table, names the server and the folder.
 _EXPORTS = {"nfs", "nfs4", "lustre", "ceph", "fuse.glusterfs", "fuse.juicefs"}
-_SHARES = {"cifs", "smb3", "fuse.sshfs", "fuse.rclone", "fuse.gcsfuse"}
+_SHARES = {"cifs", "smb3", "fuse.sshfs", "fuse.rclone"}  # not gcsfuse, which omits --only-dir
+# The near end of a tunnel, which leads elsewhere on each machine.
+_LOOPBACK = re.compile(r"(//|[^/:]*@)?(localhost|127(\.\d+){3}|\[?::1\]?)([:/]|$)", re.IGNORECASE)
 # Local, although their device number is no disk's.
 _LOCAL = {"tmpfs", "ramfs", "overlay", "btrfs", "zfs", "bcachefs"}
 
@@ -58,7 +61,7 @@ def kind_of(name: str) -> str:
 
 def name_from(evidence: Evidence) -> str:
     filesystem, source, folder, device, inode, ctime_ns, top_inode = evidence
-    if filesystem in _EXPORTS | _SHARES:
+    if filesystem in _EXPORTS or (filesystem in _SHARES and not _LOOPBACK.match(source)):
         # `host:` is a home folder and `host:/` the root, so no slash may be added to the former.
         joint = "" if source.endswith(":") else "/"
         place = posixpath.normpath(source + joint + folder.strip("/"))
@@ -67,7 +70,12 @@ def name_from(evidence: Evidence) -> str:
     if not is_local and top_inode != 1 and ctime_ns % 1_000_000_000:
         return f"{INODE}:{filesystem}:{inode}"
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{MACHINE}:{boot}:{device}:{inode}:{folder}"
+    name = f"{MACHINE}:{boot}:{device}:{inode}:{folder}"
+    if is_local:
+        return name
+    # The next mount inherits the device number, and FUSE numbers every root 1. A source may hold a
+    # password, and an object store dates its folders by the mount.
+    return f"{name}:{filesystem}:{zlib.crc32(os.fsencode(source)):08x}:{ctime_ns}"
 
 
 def _gather(origin: str, origin_fd: int) -> Evidence:

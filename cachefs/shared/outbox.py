@@ -40,7 +40,10 @@ class Outbox:
             has_room = self._changed.wait_for(
                 lambda: self._waiting_bytes < _MOST_WAITING_BYTES, _PATIENCE_S if may_wait else 0
             )
-            if has_room and entry not in self._waiting:
+            if entry in self._waiting:
+                if replaces:  # the bytes that wait may be the wrong ones
+                    self._waiting[entry] = _Offer(data, replaces)
+            elif has_room:
                 self._waiting[entry] = _Offer(data, replaces)
                 self._waiting_bytes += len(data) + _ENTRY_BYTES
                 self._offered += 1
@@ -61,9 +64,10 @@ class Outbox:
                 finish()
         finally:
             with self._changed:
-                for entry in batch:
-                    self._waiting_bytes -= len(self._waiting.pop(entry).data) + _ENTRY_BYTES
-                self._handled += len(batch)
+                for entry, offer in batch.items():
+                    if self._waiting[entry] is offer:  # else its replacement has yet to go
+                        self._waiting_bytes -= len(self._waiting.pop(entry).data) + _ENTRY_BYTES
+                        self._handled += 1
                 self._changed.notify_all()
 
     def _next_batch(self) -> dict[Entry, _Offer]:

@@ -53,7 +53,8 @@ def parse_url(url: str) -> Endpoint:
 
     in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
     database = options.get("db", in_path or "0")
-    if not re.fullmatch(r"[0-9]{1,9}", database):
+    # The path is shown, and after a bare slash in a password it holds the rest of that.
+    if not all(re.fullmatch(r"[0-9]{1,9}", number) for number in (database, in_path or "0")):
         raise UsageError(f"the database in the URL of --shared is not a number; {_FORMS}")
     settings: dict[str, Any] = {"db": int(database)}
     for name, in_front in (("username", parts.username), ("password", parts.password)):

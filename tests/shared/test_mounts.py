@@ -179,6 +179,12 @@ def test_a_password_does_not_stay_in_the_environment(data, start_redis, mount, m
         assert b"hunter2" not in Path(f"/proc/{pid}/environ").read_bytes()
 
 
+def test_a_password_in_the_users_place_does_not_stay_in_the_process_list(data, server, mount):
+    node = mount(data, "--shared", server.url.replace("//", "//hunter2@"))
+    for pid in node.status()["pids"]:
+        assert b"hunter2" not in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 def test_redis_py_is_needed_only_with_the_option(data, server, mount, tmp_path):
     without = patched("import sys", "sys.modules['redis'] = None")
     assert mount(data, command=without).status()["shared"] is None

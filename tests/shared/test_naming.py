@@ -47,6 +47,7 @@ def test_a_url_is_read_and_shown_without_credentials(url, public, address, setti
         "redis://:hunter2@[::1",
         "redis://:hunter2@one,two",
         "redis://me:12/hunter2@host",
+        "redis://me:12/hunter2@host?db=1",
         "redis://me:12#hunter2@host",
         "redis://me:12?hunter2@host",
         "redis://me:12?hunter2=@host",
@@ -91,6 +92,10 @@ def test_other_servers_and_folders_have_other_names():
         name("virtiofs", "tag", inode=10),
         name("tmpfs", "tmpfs"),
         name("tmpfs", "tmpfs", device=51),
+        # Mounted one after the other, and so with one device number.
+        name("fuse.gcsfuse", "bucket", inode=1, top_inode=1),
+        name("fuse.gcsfuse", "other", inode=1, top_inode=1),
+        name("fuse.gcsfuse", "bucket", inode=1, top_inode=1, ctime_ns=2),
     ]
     assert len(set(names)) == len(names)
 
@@ -101,7 +106,12 @@ def test_an_origin_that_could_be_taken_for_another_is_this_machines_alone():
         name("overlay", "overlay"),
         name("fuse", "mountpoint-s3", top_inode=1),
         name("fuse.s3fs", "s3fs", ctime_ns=5_000_000_000),
+        name("fuse.sshfs", "me@localhost:/data", top_inode=1),
+        name("fuse.sshfs", "[::1]:", top_inode=1),
+        name("cifs", "//127.0.0.1/data", top_inode=1),
+        name("fuse", "curlftpfs#ftp://me:hunter2@host/", top_inode=1),
     ]
+    assert "hunter2" not in str(names)
     assert {kind_of(each) for each in names} == {MACHINE}
 
 

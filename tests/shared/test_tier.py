@@ -9,6 +9,7 @@ from redis.crc import key_slot
 
 from cachefs.attrs import Attrs
 from cachefs.shared.entry import Entry
+from cachefs.shared.outbox import Outbox
 from tests.harness import eventually
 from tests.shared.servers import PATIENT, form_cluster
 
@@ -110,6 +111,29 @@ def test_a_machine_waits_for_the_block_that_another_is_fetching(server, tier, mo
         first.offer(entry, data, demanded=True)
         assert waiting.result().data == data
     assert second.has(entry)
+
+
+@pytest.mark.parametrize("is_under_way", [False, True])
+def test_a_replacement_wins_over_old_bytes_that_are_not_sent_yet(server, tier, is_under_way):
+    node = tier(server.url)
+    [(entry, old)] = blocks(1).items()
+    new, sizes = old[::-1], []
+
+    def on_sent(size):
+        sizes.append(size)
+        if is_under_way and len(sizes) == 1:
+            outbox.put(entry, new, replaces=True, may_wait=False)
+
+    outbox = Outbox(node._cluster, False, on_sent)
+    outbox.put(entry, old, replaces=False, may_wait=False)
+    if is_under_way:
+        outbox.send_next()
+    else:
+        outbox.put(entry, new, replaces=True, may_wait=False)
+    assert outbox._waiting  # or the next step would wait for ever
+    outbox.send_next()
+    assert node.get(entry).data == new
+    assert outbox._waiting_bytes == 0
 
 
 def test_a_claim_that_is_never_honoured_is_passed_over(server, tier, monkeypatch):
