@@ -21,6 +21,7 @@ _SAMPLES = 20
 _LEAST_SAMPLES = 4
 _NOTABLE_WAIT_SHARE = 0.15
 _VERDICT_LIFE_S = 600.0
+_MOST_FILES_SIZED = 4096
 
 
 class _Sample(NamedTuple):
@@ -65,7 +66,10 @@ class Bottleneck:
         self._verdict, self._judged_at = None, now
         saturated = 2 * sum(sample.behind for sample in samples) > len(samples)
         if saturated and waiting > _NOTABLE_WAIT_SHARE and loader_rate > origin_rate > 0:
-            epoch_bytes = sum(len(p) * outlook.mean_bytes(p.files[: p.front]) for p in plans)
+            epoch_bytes = sum(
+                len(p) * outlook.mean_bytes(p.files[: p.front : p.front // _MOST_FILES_SIZED + 1])
+                for p in plans
+            )
             self._verdict = {
                 "origin_bytes_per_s": int(origin_rate),
                 "loader_bytes_per_s": int(loader_rate),

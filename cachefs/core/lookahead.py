@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
 READER_PAUSE_S = 2.0  # a reader that has been quiet for longer has stopped
+LEAST_TTL_S = 0.5  # under a shorter one, a check made ahead would expire before its use
 
 _SCAN_POSITIONS = 4096
 _BATCH_FILES = 64
 _SPARE_RECOUNT_S = 0.05
-_LEAST_TTL_S = 0.5
 
 
 def readiness(tables: Tables, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -72,6 +72,7 @@ class LookAhead:
             if self._is_wanted(plan) and core.content.is_accepting:
                 moved |= self._advance(plan, plan.front + files - delay, window_bytes)
         if not moved:
+            self._spare_bytes = 0  # others may fill the cache before there is more to fetch
             self._wake.wait()
 
     def _is_wanted(self, plan: Plan) -> bool:
@@ -94,7 +95,7 @@ class LookAhead:
             entries = plan.files[positions]
         nodes, fresh_s, stored = readiness(tables, entries)
         due = ~stored | (np.asarray(tables.sizes)[nodes] > tables.block_bytes)
-        if self._ttl_s > _LEAST_TTL_S:
+        if self._ttl_s > LEAST_TTL_S:
             due |= fresh_s <= 0
         batch = prefetcher.batch_files if prefetcher.pace.has_arm else _BATCH_FILES
         positions, entries = positions[due], entries[due]

@@ -23,7 +23,7 @@ PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what o
 WINDOW_SHARE = 0.10  # of the capacity: what look-ahead may take even from blocks needed later
 
 _RESIDENT, _UNREAD, _STRAY = 1, 2, 4
-_MOST_HIT_MARKS = 4096
+_MOST_HIT_MARKS = 4096  # even, so that merging pairs leaves none out
 
 # The order of eviction.
 _DEAD, _STALE, _PASSING, _IDLE, _NEEDED_LATER, _IN_USE, _NEEDED_SOON, _PINNED = range(8)
@@ -170,8 +170,8 @@ class Policy:
     def _mark_hit(self, previous_use: int, now: int) -> None:
         keep = bisect_left(self._hit_ages, previous_use)
         self._hit_times[keep:], self._hit_ages[keep:] = [now], [previous_use]
-        if len(self._hit_times) > _MOST_HIT_MARKS:  # merge pairs, erring towards "was hit"
-            self._hit_times, self._hit_ages = self._hit_times[1::2], self._hit_ages[:-1:2]
+        if len(self._hit_times) >= _MOST_HIT_MARKS:  # merge pairs, erring towards "was hit"
+            self._hit_times, self._hit_ages = self._hit_times[1::2], self._hit_ages[::2]
 
     def _oldest_first(self, held: Holdings, places: np.ndarray) -> np.ndarray:
         return places[np.argsort(self._used[held.blocks[places]], kind="stable")]

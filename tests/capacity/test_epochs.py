@@ -13,7 +13,7 @@ from tests.capacity.loads import (
     total,
     until_quiet,
 )
-from tests.harness import eventually, make_files
+from tests.harness import cachefs, eventually, make_files
 
 SIZE, FITTING = "24M", 24 * MIB // FILE_BYTES
 COUNT = int(FITTING / 0.4)
@@ -82,6 +82,21 @@ def test_the_next_list_is_fetched_before_its_reader_arrives(files, slow, fast):
     read_at_leisure(fast, files, now)
     eventually(lambda: fast.status()["plans"][-1]["stored_ahead"] >= 8)
     assert fast.status()["plans"][-1]["state"] == "waiting"
+
+
+def test_look_ahead_does_not_count_on_room_that_has_been_filled_since(files, slow, fast):
+    order = shuffled(files, 0)
+    short, long = order[:40], order[40:]
+    fast.warm(short)
+    cachefs("evict", fast.path)
+    read_all(fast, files, short[:4], readers=1)  # the look-ahead finds the cache empty
+    eventually(lambda: live_plans(fast)[0]["stored_ahead"] == 36)
+    read_all(fast, files, short[4:], readers=1)
+    fast.warm(long)
+    slow.reset()
+    read_all(fast, files, long[:4], readers=1)
+    until_quiet(slow)
+    assert fetched(slow) < 0.25 * FITTING * FILE_BYTES
 
 
 def test_plans_survive_a_remount_with_their_place(files, slow, fast):

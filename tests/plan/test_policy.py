@@ -98,3 +98,12 @@ def test_each_open_file_keeps_the_block_being_read_and_those_fetched_for_it():
     shelf.read([block for block in range(100) if block >= 40 or block % 4 < 3])
     kept = {block for block in range(40) if block % 4 >= 2}
     assert not kept & set(shelf.victims(70))
+
+
+def test_the_record_of_hits_stays_short_and_keeps_the_latest(monkeypatch):
+    monkeypatch.setattr("cachefs.plan.policy._MOST_HIT_MARKS", 8)
+    policy = Policy()
+    for now in range(1, 50):
+        policy._mark_hit(now, now)
+        assert len(policy._hit_times) == len(policy._hit_ages) <= 8
+        assert policy._hit_times[-1] == now
