@@ -155,12 +155,13 @@ def _check_cache(cache: str) -> None:
                 f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
             )
     names = folder.contents(cache) if nearest == cache else set()
-    if names and not any(map(_is_ours, names)):
+    # Anybody's folder may hold a file named like the log, and claiming it would lock others out.
+    if not (any(map(_is_stored, names)) or all(name.startswith(LOG_NAME) for name in names)):
         raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")
 
 
-def _is_ours(name: str) -> bool:
-    own = name.startswith((label.FILE_NAME, metadata.FILE_NAME, LOG_NAME))
+def _is_stored(name: str) -> bool:
+    own = name.startswith((label.FILE_NAME, metadata.FILE_NAME))
     return own or bool(SEGMENT_NAME.fullmatch(name))
 
 

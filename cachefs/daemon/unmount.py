@@ -81,8 +81,10 @@ def _daemon_pids(mountpoint: str) -> list[int] | None:
 
 
 def _watch_for_exit(pid: int) -> int | None:
+    """None if the number is another process's here, as that of a daemon in a container is."""
     try:
-        return os.pidfd_open(pid)
+        with open(f"/proc/{pid}/cmdline", "rb") as command:
+            return os.pidfd_open(pid) if b"cachefs" in command.read() else None
     except OSError:
         return None
 

@@ -54,6 +54,15 @@ def test_a_wrong_path_or_layout(data, tmp_path, origin, mountpoint, cache, cause
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_log_among_other_files_does_not_make_a_folder_a_cache(data, tmp_path):
+    (ssd := tmp_path / "ssd").mkdir()
+    ssd.chmod(0o755)
+    for name in ("cachefs.log", "thesis"):
+        (ssd / name).touch()
+    refuse(data, tmp_path / "fast", ssd, "holds other files")
+    assert ssd.stat().st_mode & 0o777 == 0o755
+
+
 def test_a_cache_on_a_network_filesystem(slow, tmp_path):
     (tmp_path / "origin").mkdir()
     refuse(tmp_path / "origin", tmp_path / "fast", slow.path / "cache", "give a local SSD")

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cachefs.daemon import unmount
 from cachefs.origin.folder import Descriptor
 from tests.faults import sabotage
 from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill, origin_bytes_for
@@ -39,6 +40,20 @@ def test_unmount_names_who_is_in_the_way_and_then_waits_for_the_daemon(data, fil
     await_exit(fast.pids)
     assert origin_bytes_for(fast.mount(), files) == 0  # without a warm, and at once
     assert "not a cachefs mount" in cachefs("unmount", data, check=False).stderr
+
+
+def test_unmount_does_not_wait_for_a_stranger_with_the_daemons_number(data, mount, monkeypatch):
+    """A daemon in a container reports the numbers that its processes have in there."""
+    fast = mount(data)
+    stranger = subprocess.Popen(["sleep", "20"])
+    monkeypatch.setattr(unmount, "_daemon_pids", lambda mountpoint: [stranger.pid])
+    try:
+        unmount.unmount(str(fast.path), lazy=False)
+        assert stranger.poll() is None
+    finally:
+        stranger.kill()
+        stranger.wait()
+    await_exit(fast.pids)
 
 
 def test_after_a_lazy_unmount_open_files_work_until_the_last_closes(data, mount, engine):
