@@ -65,7 +65,7 @@ class Follower:
         plan.sealed = True
         plan.reindex()
         for other in list(self.plans):
-            twin = other is not plan and other.sealed and other.group == plan.group
+            twin = other is not plan and other.sealed and other.shares_group(plan)
             if twin and other.state != FOLLOWING and np.array_equal(other.files, plan.files):
                 self.remove(other)
         if not len(plan):
@@ -276,7 +276,7 @@ class Follower:
             plan.state = FOLLOWING
             if plan.group is not None and plan.predicted >= min(_OPENS_TO_SUPERSEDE, len(plan)):
                 for other in list(self.plans):
-                    if other.group == plan.group and other.number < plan.number:
+                    if other.shares_group(plan) and other.number < plan.number:
                         self.remove(other)
             if plan.sealed and rear >= len(plan):
                 self._finish(plan)
@@ -297,7 +297,7 @@ class Follower:
 def _continued_by(plan: Plan, older: list[Plan]) -> list[Plan]:
     """Those of its group, or else those that between them list most of its files."""
     if plan.group is not None:
-        return [other for other in older if other.group == plan.group]
+        return [other for other in older if other.shares_group(plan)]
     sample = plan.files[:: len(plan) // _OVERLAP_SAMPLE + 1].tolist()
     shared = {other: {file for file in sample if other.find(file) >= 0} for other in older}
     if 2 * len(set().union(*shared.values())) <= len(set(sample)):

@@ -46,6 +46,10 @@ class Plan:
     def remaining(self) -> int:
         return len(self) - self.rear
 
+    def shares_group(self, other: Plan) -> bool:
+        """Two users may well choose the same name for theirs."""
+        return (self.uid, self.group) == (other.uid, other.group)
+
     def extend(self, files: Sequence[int] | np.ndarray) -> None:
         start, stop = len(self), len(self) + len(files)
         if stop > len(self._room):

@@ -17,8 +17,8 @@ class Stage:
         self.follower, self.now = Follower(), 0.0
         self._numbers = itertools.count(1)
 
-    def plan(self, files, group=None):
-        plan = Plan(next(self._numbers), "list", group, 0)
+    def plan(self, files, group=None, uid=0):
+        plan = Plan(next(self._numbers), "list", group, uid)
         plan.extend(files)
         self.follower.add(plan, self.now)
         self.follower.seal(plan)
@@ -238,6 +238,14 @@ def test_a_group_drops_its_earlier_epochs(stage):
     plans = [stage.plan(shuffled(1000, 1), "rank 0"), stage.plan(shuffled(1000, 2), "rank 1")]
     stage.play(shuffled(1000, 1)[:100])
     assert stage.follower.plans == plans
+
+
+def test_another_users_group_of_the_same_name_is_left_alone(stage):
+    theirs = stage.plan(shuffled(1000, 0, first=5000), "train", uid=1)
+    ours = stage.plan(shuffled(1000, 0), "train")
+    stage.play(shuffled(1000, 0)[:100])
+    assert stage.follower.plans == [theirs, ours]
+    assert stage.follower.predecessors(ours) == []
 
 
 def test_a_paused_next_epoch_resumes_once_this_one_is_read(stage):
