@@ -6,11 +6,13 @@ descriptor and its table belong to the supervisor, so the watches outlive a keep
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import functools
 import os
 import select
+import stat
 import struct
 import termios
 import threading
@@ -25,11 +27,13 @@ from cachefs.core.listings import Listings
 from cachefs.core.tree import Tree
 from cachefs.core.writing import Writing
 from cachefs.origin.folder import Descriptor
+from cachefs.state.board import Flag
 from cachefs.state.mount import MountState
-from cachefs.state.tables import ENTRIES, ROOT
+from cachefs.state.tables import ENTRIES, ROOT, UNSURE
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
-_NAMES = 0x40 | 0x80 | 0x100 | 0x200  # moved from, moved to, created, deleted
+_ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
+_NAMES = _ARRIVED | _LEFT
 _OVERFLOW, _IGNORED = 0x4000, 0x8000
 _EVENT = struct.Struct("iIII")
 _SIZE = struct.Struct("i")
@@ -55,7 +59,10 @@ class Changes:
         self._taking = threading.Lock()
         self._poll = select.poll()
         self._poll.register(self._fd, select.POLLIN)
+        self._comparing: dict[int, bool] = {}  # by node: whether it must be done once more
         tree.take_reports = self.take_queued
+        if state.board.flags[Flag.LOADED]:
+            self._resume()
 
     def watch(self, entry: int, folder: Descriptor) -> bool:
         """True if the folder was not being watched until now."""
@@ -91,14 +98,18 @@ class Changes:
                 return
             events, overflowed = self._parse(os.read(self._fd, size))
             with self._tables.lock:
-                suspects = self._everything() if overflowed else set()
+                if overflowed:
+                    self._doubt_everything()
+                suspects: set[int] = set()
                 for (folder, name), mask in events.items():
                     suspects |= self._suspects(folder, name, mask)
                 for entry in suspects:
                     self._tree.doubt(entry)
+                unseen = [found for item in events.items() if (found := self._unseen(*item))]
         # An answer that is on its way from the origin may predate the event.
-        check = functools.partial(self._check, since=time.monotonic())
-        tasks: list[Task] = [functools.partial(check, entry) for entry in suspects]
+        now = time.monotonic()
+        tasks: list[Task] = [functools.partial(self._check, entry, now) for entry in suspects]
+        tasks += [functools.partial(self._compare, entry, node, now) for entry, node in unseen]
         self._crew.submit(tasks, urgent=True)
 
     def _parse(self, data: bytes) -> tuple[dict[tuple[int, bytes], int], bool]:
@@ -132,15 +143,58 @@ class Changes:
             self._listings.forget(tables.path(folder))
         if mask & _MODIFY and node and not self._writing.is_own_echo(node):
             # A long write moves the timestamps as it begins, and reports as it ends.
-            if tables.open_count(node) and not tables.writers[node]:
-                self._tree.supersede(node)
-            else:
-                self._tree.distrust_content(node)
+            self._tree.outdate(node)
         return suspects
 
-    def _everything(self) -> set[int]:
-        checked = self._tables.used(self._tables.fresh_until, ENTRIES) != 0
-        return {ROOT, *np.flatnonzero(checked).tolist()}
+    def _unseen(self, place: tuple[int, bytes], mask: int) -> tuple[int, int] | None:
+        """The entry and node of a file that this event may have changed with no other sign.
+
+        Stores to a mapping move the timestamps only at first, and report nothing but the close.
+        Without stable inodes, a file can take the name of another with the same size and times.
+        """
+        tables = self._tables
+        node = tables.entry_node[entry := tables.find(*place)]
+        if mask & _MODIFY or not stat.S_ISREG(tables.modes[node]):
+            return None
+        closed = mask & _CLOSE_WRITE and not self._writing.was_just_closed(node)
+        return (entry, node) if closed or mask & _ARRIVED else None
+
+    def _compare(self, entry: int, node: int, since: float) -> None:
+        tables, tree = self._tables, self._tree
+        with contextlib.suppress(OSError):  # `_check` meets it too
+            if tree.check(entry, since) != node:
+                return
+        with tables.lock:
+            if tables.writers[node] or self._writing.is_own_echo(node):
+                return
+            self._comparing[node] = under_way = node in self._comparing
+        while not under_way:
+            try:
+                tree.compare(node)
+            except OSError:
+                with tables.lock:
+                    tree.outdate(node)
+            with tables.lock:
+                if not self._comparing.pop(node):
+                    return
+                self._comparing[node] = False
+
+    def _doubt_everything(self) -> None:
+        """Events were lost. Each name is checked at its next use, which the kernel must report."""
+        known = self._tables.used(self._tables.entry_node, ENTRIES) != 0
+        self._tree.doubt_below(ROOT)
+        self._tree.notices.node(ROOT)
+        self._have_forgotten(known)
+
+    def _resume(self) -> None:
+        """The checks that the last keeper had queued died with it, but its doubts remain."""
+        tables = self._tables
+        nodes = tables.used(tables.entry_node, ENTRIES)
+        self._have_forgotten((nodes != 0) & (np.asarray(tables.node_flags)[nodes] & UNSURE != 0))
+
+    def _have_forgotten(self, chosen: np.ndarray) -> None:
+        chosen[ROOT] = False  # it has no name
+        self._tree.notices.entries(np.flatnonzero(chosen))
 
     def _check(self, entry: int, since: float) -> None:
         try:

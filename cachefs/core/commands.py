@@ -59,6 +59,7 @@ class _Session:
     opens: list[np.ndarray] | None = None
     opens_of: int | None = None  # only this process's
     lost_before: int = 0
+    paths: Paths | None = None  # says which of the opens' names a stranger may be told
 
 
 class Commands:
@@ -262,7 +263,12 @@ class Commands:
         if session.opens_of is not None:
             threads = [t for t in set(events["pid"].tolist()) if _process_of(t) == session.opens_of]
             events = events[np.isin(events["pid"], threads)]
-        paths = [tables.path(tables.node_entry[node]) for node in events["node"].tolist()]
+        entries = np.asarray(tables.node_entry)[events["node"]]
+        if not caller.is_owner:
+            session.paths = session.paths or self._paths_for(caller)
+            shown = np.array([session.paths.may_know(entry) for entry in entries.tolist()], bool)
+            events, entries = events[shown], entries[shown]
+        paths = [tables.path(entry) for entry in entries.tolist()]
         reply = {"pids": events["pid"].tolist(), "times": events["time"].tolist(), "lost": lost}
         return reply, channel.pack_paths(paths)
 

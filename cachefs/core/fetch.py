@@ -15,7 +15,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from cachefs.attrs import Attrs
@@ -90,6 +90,7 @@ class Fetcher:
         self._needs_acls = state.config.allow_other
         self._flights: dict[Key, _Flight] = {}
         self._openings = weakref.WeakValueDictionary[int, Opening]()
+        tree.compare = self._compare
 
     def is_at_hand(self, node: int, index: int) -> bool:
         """Stored, or about to be."""
@@ -168,6 +169,35 @@ class Fetcher:
             return self._load(node, block, demanded)
 
         return self._persist(node, attempt)
+
+    def stored_blocks(self, node: int) -> Iterator[tuple[range, bytes | None]]:
+        """Each of the file's blocks, with its bytes if they are at hand."""
+        tables = self._tables
+        with tables.lock:
+            stamp, rows, size = tables.node_stamp[node], tables.blocks(node), tables.sizes[node]
+        for index, row in enumerate(rows):
+            block = range(index * tables.block_bytes, min((index + 1) * tables.block_bytes, size))
+            yield block, self._content.read((stamp, row), block, block.start, block.stop)
+
+    def _compare(self, node: int) -> None:
+        """For a file that may have changed although its attributes did not."""
+        tables, tree, origin = self._tables, self._tree, self._origin
+        stamp, compared_bytes, file = tables.node_stamp[node], 0, None
+        self._handles.let_go(node)  # the name may lead to another file than the one that is held
+        for block, data in self.stored_blocks(node):
+            if data is None:
+                continue
+            file = file or origin.open(tree.path_of(node), os.O_RDONLY)
+            self._throttle.wait(len(block), False)
+            if data != origin.read(file, len(block), block.start):
+                with tables.lock:
+                    if tables.node_stamp[node] == stamp:  # else a write has overtaken us
+                        tree.outdate(node)
+                return
+            compared_bytes += len(block)
+        if compared_bytes < tables.sizes[node]:  # the kernel or the shared tier may have the rest
+            tree.on_distrust(tables.attrs(node))
+            tree.notices.node(node)
 
     def _bring(
         self, node: int, index: int, demanded: bool, parcel: Parcel | None = None
@@ -359,11 +389,19 @@ class Fetcher:
 
     def _note_xattrs(self, node: int, file: Descriptor) -> None:
         """The kernel asks for a file's ACL before another user's first open. Be ready for that."""
+        tables = self._tables
+
+        def marks() -> tuple[Attrs, float]:
+            """One of them moves with each `Tree.update`, as after an ACL is set."""
+            return tables.attrs(node), tables.fresh_until[tables.node_entry[node]]
+
+        before = marks()
         try:
             if os.listxattr(file.fd):
                 return
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:
                 return
-        with self._tables.lock:
-            self._tables.node_flags[node] |= NO_XATTRS
+        with tables.lock:
+            if marks() == before:
+                tables.node_flags[node] |= NO_XATTRS

@@ -36,10 +36,12 @@ class Filesystem:
         folder = tree.entry_of(parent)
         entry = tables.find(folder, name)
         if not tree.is_fresh(entry):
-            if self._immutable and tree.is_fresh(folder):
-                listing = self._core.listings.cached(parent)
-                if listing and not listing.may_hold(name):
-                    return None
+            if (
+                self._immutable
+                and tree.is_fresh(folder)
+                and self._core.listings.lacks(parent, name)
+            ):
+                return None
             if entry := tree.lookup(folder, name):
                 self._core.sweep.note_wait(entry)
         return self.found(entry)

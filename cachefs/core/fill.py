@@ -215,7 +215,8 @@ class Fill:
                 self._counts["fetched" if self._core.content.is_accepting else "deferred"] += 1
         if error is not None:
             kind = "missing" if isinstance(error, FileNotFoundError) else "failed"
-            self._note(kind, self._tables.node_entry[node])
+            entry = self._tables.node_entry[node]
+            self._note(kind, entry if self._paths.may_know(entry) else 0)
 
     def _note(self, kind: str, subject: int | bytes, count: int = 1) -> None:
         with self._lock:

@@ -7,11 +7,14 @@ so that a keeper's successor can open the file again. Besides, one read-only des
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 import time
+from collections.abc import Container
 
 from cachefs.core.tree import Tree, stale
+from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
 from cachefs.state.board import KEEPER_LANE
 from cachefs.state.mount import MountState
@@ -59,12 +62,28 @@ class Handles:
         del file  # closes it, outside the lock
 
     def writer(self, node: int, handle: int) -> Descriptor:
+        """Not for a change, which needs `writer_to_change`."""
         file = self._writers.get(node, {}).get(handle)
-        if file is None:
-            file = self.open_by_name(node, handle & os.O_ACCMODE)
-            with self._tables.lock:
-                self._writers.setdefault(node, {})[handle] = file
-        return file
+        return file or self.open_by_name(node, handle & os.O_ACCMODE)
+
+    def writer_to_change(
+        self, node: int, handle: int, caller: Caller, sizes: Container[int]
+    ) -> Descriptor:
+        """If it died with a keeper, the name must be shown to lead to the same file still.
+
+        Some origins number names rather than files. There the file must be as it was last seen,
+        or have one of `sizes`, which show that it ends where its writer left off.
+        """
+        if file := self._writers.get(node, {}).get(handle):
+            return file
+        with acting_as(caller):
+            file = self.writer(node, handle)
+        tables, attrs = self._tables, self._origin.attrs(file)
+        untouched = not tables.node_flags[node] & DIRTY and self._tree.is_same_version(node, attrs)
+        if not (self._origin.is_stable(attrs.ino) or untouched or attrs.size in sizes):
+            raise OSError(errno.EIO, "its name may lead to another file by now")
+        with tables.lock:
+            return self._writers.setdefault(node, {}).setdefault(handle, file)
 
     def hold(self, node: int, file: Descriptor, must: bool = False) -> None:
         if must or len(self._held) < self._most_held:
@@ -112,7 +131,10 @@ class Handles:
         origin, path = self._origin, self._tree.path_of(node)
         try:
             file = origin.retrying(lambda: origin.open(path, flags))
-            if self._tree.is_same_file(self._tables.attrs(node), origin.attrs(file)):
+            known, attrs = self._tables.attrs(node), origin.attrs(file)
+            # No version vouches for a file whose writers' descriptors died with a keeper.
+            is_orphan = self._tables.writers[node] and node not in self._writers
+            if self._tree.is_same_file(known, attrs) and (known.ino == attrs.ino or not is_orphan):
                 return file
         except OSError as error:
             if error.errno not in ABSENT:

@@ -75,6 +75,7 @@ class Job:
             if self._paths.walk(path, began) == MISSING and not known:
                 raise _not_found(path)
         entries = self._below(paths)
+        core.listings.forget_unproven(entries)
         for batch in self._batches(entries[np.asarray(tables.entry_node)[entries] != 0].tolist()):
             _all(core.prefetcher.each(lambda entry: core.tree.check(entry, began), batch))
             self._counts["checked"] += len(batch)
@@ -161,22 +162,12 @@ class Job:
     def _verify(self, node: int, since: float | None) -> tuple[int, bool]:
         """The bytes read back, and whether the origin's differ."""
         core, tables = self._core, self._tables
-        with tables.lock:
-            stamp, rows, size = (
-                tables.node_stamp[node],
-                tables.blocks(node),
-                tables.sizes[node],
-            )
         if since is not None and core.tree.check(tables.node_entry[node], since) != node:
             return 0, True
         total = 0
-        for index, row in enumerate(rows):
-            block = range(index * tables.block_bytes, min((index + 1) * tables.block_bytes, size))
-            data = (
-                None
-                if self.stopped
-                else core.content.read((stamp, row), block, block[0], block.stop)
-            )
+        for block, data in core.fetcher.stored_blocks(node):
+            if self.stopped:
+                break
             total += len(data or b"")
             try:
                 if (

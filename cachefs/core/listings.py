@@ -8,6 +8,8 @@ another listing is refused rather than misread.
 
 from __future__ import annotations
 
+import array
+import bisect
 import errno
 import math
 import os
@@ -18,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh32_intdigest
 
 from cachefs import linux
 from cachefs.attrs import Attrs
@@ -59,9 +61,6 @@ class Listing:
             yield self.value[place + RECORD.size : place + RECORD.size + length], ino, kind
             place = _VERSION.size + (cookie & (1 << _OFFSET_BITS) - 1)
 
-    def may_hold(self, name: bytes) -> bool:
-        return name in self.value
-
 
 class Listings:
     def __init__(
@@ -72,6 +71,10 @@ class Listings:
         self._lock = threading.Lock()
         self._kept: dict[bytes, Listing] = {}
         self._kept_bytes = 0
+        self._trusted_since: dict[int, float] = {}  # by node
+        # For `lacks`: a listing's version, and the sorted hashes of its names.
+        self._hashes: dict[bytes, tuple[tuple[int, ...], array.array[int]]] = {}
+        self._hashing = threading.Lock()
         self.unsaved: dict[bytes, bytes] = {}  # for the next checkpoint; empty: delete
 
     def get(self, node: int) -> Listing:
@@ -81,9 +84,11 @@ class Listings:
         if tree.check(entry, None if self._ttl_s == math.inf else recent) != node:
             raise stale()
         with tree.claims.hold(node):
-            if listing := self.cached(node):
+            if (listing := self.cached(node)) and not self._has_expired(node):
                 return listing
+            asked_at = time.monotonic()
             outdated, listing = self._stored(tree.path_of(node)), self._read(node)
+            self._trusted_since[node] = asked_at
         if outdated:
             self._doubt_the_departed(entry, outdated, listing)
         return listing
@@ -97,26 +102,73 @@ class Listings:
             else None
         )
 
+    def lacks(self, node: int, name: bytes) -> bool:
+        """Whether the `cached` listing proves that the folder has no such name."""
+        key, version = self._key(self._tree.path_of(node)), self._version(self._tables.attrs(node))
+        known = self._hashes.get(key)
+        if known is None or known[0] != version:
+            with self._hashing:
+                known = self._hashes.get(key)
+                if known is None or known[0] != version:
+                    known = self._hash_names(node, key)
+        if known is None:
+            return False
+        hashes, digest = known[1], xxh32_intdigest(name)
+        place = bisect.bisect_left(hashes, digest)
+        return place == len(hashes) or hashes[place] != digest
+
+    def _may_hide_changes(self, node: int) -> bool:
+        """On many FUSE origins, such as object stores, a folder's timestamps never move."""
+        return not self._origin.is_stable(self._tables.inodes[node])
+
     def forget(self, path: bytes) -> None:
         """The folder changed, perhaps too quickly for its timestamps to show it."""
         key = self._key(path)
         with self._lock:
             self._drop(key)
+            self._hashes.pop(key, None)
             self.unsaved[key] = b""
 
     def forget_below(self, entry: int) -> None:
         """The folder is about to move, and listings are kept by path."""
+        for folder in self._folders_among(self._tables.below([entry])):
+            self.forget(self._tables.path(folder))
+
+    def forget_unproven(self, entries: np.ndarray) -> None:
+        """Have those of these folders listed afresh whose timestamps prove nothing."""
         tables = self._tables
-        entries = tables.below([entry])
-        modes = np.asarray(tables.modes)[np.asarray(tables.entry_node)[entries]]
-        for folder in entries[modes & 0o170000 == stat.S_IFDIR].tolist():
-            self.forget(tables.path(folder))
+        for folder in self._folders_among(entries):
+            if self._may_hide_changes(tables.entry_node[folder]):
+                with tables.lock:
+                    self.forget(tables.path(folder))
+                    self._tree.revision += 1
 
     def saved(self, values: dict[bytes, bytes]) -> None:
         with self._lock:
             for key, value in values.items():
                 if self.unsaved.get(key) is value:
                     del self.unsaved[key]
+
+    def _folders_among(self, entries: np.ndarray) -> list[int]:
+        modes = np.asarray(self._tables.modes)[np.asarray(self._tables.entry_node)[entries]]
+        return entries[modes & 0o170000 == stat.S_IFDIR].tolist()
+
+    def _has_expired(self, node: int) -> bool:
+        """The ttl of a listing from an earlier mount runs from its first use."""
+        now = time.monotonic()
+        age_s = now - self._trusted_since.setdefault(node, now)
+        return age_s >= self._ttl_s and self._may_hide_changes(node)
+
+    def _hash_names(self, node: int, key: bytes) -> tuple[tuple[int, ...], array.array[int]] | None:
+        listing = self.cached(node)
+        if listing is None:
+            return None
+        hashes = np.fromiter((xxh32_intdigest(name) for name, _, _ in listing), np.uint32)
+        known = listing.version, array.array("I", np.sort(hashes).tobytes())
+        with self._lock:
+            if self._kept.get(key) is listing:  # else it may have been forgotten meanwhile
+                self._hashes[key] = known
+        return known
 
     def _stored(self, path: bytes) -> Listing | None:
         key = self._key(path)
@@ -148,9 +200,14 @@ class Listings:
             raise OSError(errno.ENOENT, "gone") if error.errno in ABSENT else error from None
         listing, key = Listing(_VERSION.pack(*self._version(attrs)) + records), self._key(path)
         with self._tables.lock:
+            kept = self._kept.get(key)
             if settled and self._tables.fresh_until[self._tables.node_entry[node]]:
-                self.unsaved[key] = self._keep(key, listing).value
-                tree.revision += 1
+                if kept is None or kept.value != listing.value:
+                    self.unsaved[key] = self._keep(key, listing).value
+                    self._hashes.pop(key, None)
+                    tree.revision += 1
+            elif kept and kept.version == listing.version:
+                self.forget(path)  # it has expired, and must not pass for this one
         return listing
 
     def _records(self, path: bytes) -> bytes:

@@ -111,7 +111,7 @@ class Naming:
                 entry = tables.ensure_entry(*place)
                 if tables.entry_node[entry]:
                     self._tree.detach(entry)
-                tables.entry_node[entry] = node
+                self._tree.add_name(entry, node)
             return entry
 
     def remove(self, parent: int, name: bytes, is_folder: bool, caller: Caller) -> None:

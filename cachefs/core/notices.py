@@ -35,6 +35,13 @@ class Notices:
     def entry(self, entry: int) -> None:
         self._ask(self._tables.entry_notices, entry)
 
+    def entries(self, entries: np.ndarray) -> None:
+        asked, sent = map(np.asarray, self._tables.entry_notices)
+        with self._tables.lock:
+            counts = asked[entries] + np.uint8(1)
+            asked[entries] = counts + (counts == sent[entries])
+        self._board.notice_bell.ring()
+
     def node(self, node: int) -> None:
         """Its attributes and its pages."""
         self._ask(self._tables.node_notices, node)

@@ -102,6 +102,14 @@ class Paths:
             names += target.split(b"/")[::-1]
         return entry
 
+    def may_know(self, entry: int) -> bool:
+        """A file that the caller reached by one hard link may be known here by another."""
+        while self._stranger and entry != ROOT:
+            entry = self._tables.entry_parent[entry]
+            if not entry or not self._may_search(entry):
+                return False
+        return True
+
     def _register_folder(self, path: bytes) -> int:
         if self._stranger:
             entry = self.walk(path)

@@ -56,6 +56,13 @@ class Tree:
         self.take_reports: Callable[[], None] = lambda: None  # those that inotify has queued
         # Told of a version whose bytes may have changed.
         self.on_distrust: Callable[[Attrs], None] = lambda attrs: None
+        # Outdates a node whose stored bytes are not the origin's.
+        self.compare: Callable[[int], None] = lambda node: None
+        # By node: it may have a name besides its `node_entry`, which only a scan can find.
+        self._has_aliases = np.zeros(len(self._tables.node_flags), bool)
+        nodes = self._tables.used(self._tables.entry_node, ENTRIES)
+        is_alias = np.asarray(self._tables.node_entry)[nodes] != np.arange(len(nodes), dtype="u4")
+        self._has_aliases[nodes[is_alias]] = True
 
     # Asking
 
@@ -161,6 +168,10 @@ class Tree:
         tables.fresh_until[entry] = asked_at + self._ttl_s
         return node
 
+    def add_name(self, entry: int, node: int) -> None:
+        self._has_aliases[node] = True
+        self._tables.entry_node[entry] = node
+
     def update(self, node: int, attrs: Attrs) -> None:
         """New attributes for the same node. Its content must have been dropped, or be unchanged."""
         tables = self._tables
@@ -225,6 +236,13 @@ class Tree:
         self._content.drop(node)
         self.notices.node(node)
 
+    def outdate(self, node: int) -> None:
+        """As `distrust_content`, but those who have the file open keep to their version."""
+        if self._tables.open_count(node) and not self._tables.writers[node]:
+            self.supersede(node)
+        else:
+            self.distrust_content(node)
+
     def doubt(self, entry: int) -> None:
         """Ask the origin at the entry's next use."""
         tables = self._tables
@@ -241,6 +259,9 @@ class Tree:
 
     def _names_of(self, node: int) -> list[int]:
         tables = self._tables
+        if not self._has_aliases[node]:
+            entry = tables.node_entry[node]
+            return [entry] if tables.entry_node[entry] == node else []
         return np.flatnonzero(tables.used(tables.entry_node, ENTRIES) == node).tolist()
 
     def _carries_on(self, entry: int, node: int, attrs: Attrs) -> bool:
@@ -249,6 +270,8 @@ class Tree:
         if entry != ROOT and not self.is_same_file(known, attrs):
             return False
         if stat.S_ISDIR(attrs.mode):
+            if known.version != attrs.version:
+                tables.node_flags[node] &= ~NO_XATTRS  # before the kernel is told to ask again
             if known.nlink and not grants_the_same(known, attrs):
                 self.doubt_below(entry)
                 self.notices.entry(entry)
@@ -283,6 +306,7 @@ class Tree:
         if not (in_our_hands or self.is_same_version(node, attrs)):
             self.supersede(node)
             return 0
+        self._has_aliases[node] = True
         if attrs.nlink == 1 or not tables.fresh_until[tables.node_entry[node]]:
             tables.node_entry[node] = entry
         return node

@@ -12,7 +12,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from cachefs import linux
@@ -51,17 +51,17 @@ class Writing:
         self._tables, self._board = state.tables, state.board
         self._origin, self._tree, self._handles = origin, tree, handles
         self._changed_at: dict[int, float] = {}
+        self._closed_at: dict[int, float] = {}
 
     def is_own_echo(self, node: int) -> bool:
         return time.monotonic() - self._changed_at.get(node, 0) < _ECHO_S
 
+    def was_just_closed(self, node: int) -> bool:
+        return time.monotonic() - self._closed_at.get(node, 0) < _ECHO_S
+
     def note_change(self, node: int) -> None:
         self._board.flags[Flag.MUTATED] = 1
-        with self._tables.lock:
-            self._changed_at.pop(node, None)
-            self._changed_at[node] = time.monotonic()
-            if len(self._changed_at) > _MOST_ECHOES:
-                del self._changed_at[next(iter(self._changed_at))]
+        self._note_now(self._changed_at, node)
 
     def open(self, node: int, flags: int, caller: Caller) -> int:
         tables, tree, access = self._tables, self._tree, flags & os.O_ACCMODE
@@ -74,6 +74,8 @@ class Writing:
                 if changed and not tables.writers[node] and tables.open_count(node):
                     tree.supersede(node)
                     raise stale()
+                if not changed and tables.inodes[node] != attrs.ino:  # the origin renumbered it
+                    tree.update(node, attrs)
             handle = self._handles.add_writer(node, file, access)
             if changed:
                 # In place, so that a log to which other machines append can always be opened.
@@ -94,7 +96,8 @@ class Writing:
     def write(
         self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller
     ) -> int:
-        with self._rewriting(node, handle, caller) as file:
+        # A write that is repeated after a keeper's death may have been applied already.
+        with self._rewriting(node, handle, caller, (offset, offset + len(data))) as file:
             # The kernel's idea of the end is stale if others append at the origin.
             count = os.pwritev(file.fd, [data], offset, os.RWF_APPEND if append else 0)
         self._board.count(Count.WRITTEN_BYTES, count)
@@ -119,9 +122,14 @@ class Writing:
             file = self._handles.readable(node) or self._handles.open_by_name(node, os.O_RDONLY)
         (os.fdatasync if data_only else os.fsync)(file.fd)
 
-    def release(self, node: int, handle: int) -> None:
+    def release(self, node: int, handle: int, commit: Callable[[], None] = lambda: None) -> None:
+        """Until it calls `commit`, a keeper's successor may repeat this."""
         with self._tree.claims.hold(node):
-            self._close(node, handle)
+            self._settle(node, handle)
+            self._note_now(self._closed_at, node)
+            commit()
+            self._handles.remove_writer(node, handle)
+            self._handles.let_go_if_closed(node)
 
     def setattr(self, node: int, handle: int, edit: Edit, caller: Caller) -> None:
         if edit.size is not None:
@@ -167,6 +175,13 @@ class Writing:
             with self._tables.lock:
                 self._learn(node, before, after)
 
+    def _note_now(self, times: dict[int, float], node: int) -> None:
+        with self._tables.lock:
+            times.pop(node, None)
+            times[node] = time.monotonic()
+            if len(times) > _MOST_ECHOES:
+                del times[next(iter(times))]
+
     def _learn(self, node: int, before: Attrs, after: Attrs) -> None:
         tables, tree = self._tables, self._tree
         known = tables.attrs(node)
@@ -195,15 +210,17 @@ class Writing:
                 self.release(node, handle)
 
     @contextlib.contextmanager
-    def _rewriting(self, node: int, handle: int, caller: Caller) -> Iterator[Descriptor]:
+    def _rewriting(
+        self, node: int, handle: int, caller: Caller, sizes: Container[int] = ()
+    ) -> Iterator[Descriptor]:
         """Around a change to the bytes, made as the caller for its quota and to clear set-uid."""
         if handle == READER:
             raise OSError(errno.EBADF, "not open for writing")
+        file = self._handles.writer_to_change(node, handle, caller, sizes)
         self.note_change(node)
         if not self._tables.node_flags[node] & DIRTY:
             with self._tree.claims.hold(node), self._tables.lock:
                 self._tree.soil(node)
-        file = self._handles.writer(node, handle)
         try:
             self._tree.written.add(node)
             with acting_as(caller):
@@ -212,7 +229,8 @@ class Writing:
             self._tree.written.add(node)
             self.note_change(node)
 
-    def _close(self, node: int, handle: int) -> None:
+    def _settle(self, node: int, handle: int) -> None:
+        """With its last writer's close a file may be cached again."""
         tables, tree = self._tables, self._tree
         if tables.writers[node] <= 1 and tables.node_flags[node] & DIRTY:
             try:
@@ -227,5 +245,3 @@ class Writing:
                 # Others may have written meanwhile, which our own writes would have masked.
                 tree.notices.node(node)
                 self.note_change(node)
-        self._handles.remove_writer(node, handle)
-        self._handles.let_go_if_closed(node)

@@ -7,6 +7,7 @@ import pkgutil
 import resource
 import signal
 import sys
+import time
 
 
 def command(point, action, trigger, after=False, matching=""):
@@ -25,6 +26,13 @@ def kill_daemon(trigger):
 def kill_process_once(trigger):
     os.unlink(trigger)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def pause_once(trigger):
+    """The trigger becomes `paused`, and the call goes on when that is removed."""
+    os.rename(trigger, paused := os.path.join(os.path.dirname(trigger), "paused"))
+    while os.path.exists(paused):
+        time.sleep(0.005)
 
 
 def crash_process(trigger):

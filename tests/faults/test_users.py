@@ -3,10 +3,12 @@
 import errno
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cachefs.channel import Channel, ChannelError, pack_paths
+from tests.faults import sabotage
 from tests.faults.checks import errno_of
 from tests.faults.users import ALICE, BOB, as_user, public_folder
 from tests.harness import ENGINES, Mount, eventually
@@ -138,3 +140,38 @@ def test_a_symlink_that_is_swapped_in_leads_nowhere_else(engine, swapped):
             assert errno_of(as_user, BOB, (fast / "bobs/file").write_bytes, b"x")
             assert errno_of(as_user, BOB, fast.read, "bobs/file")
         assert (data / "alices/file").read_bytes() == b"alic"
+
+
+def test_a_file_is_not_named_by_a_hard_link_in_a_closed_folder(fast):
+    put(fast.origin / "closed/secret name", 0o644)
+    os.link(fast.origin / "closed/secret name", fast.origin / "open name")
+    assert fast.read("closed/secret name") == b"secret"
+
+    def watch():
+        with Channel(str(fast.path)) as channel:
+            channel.call("opens.watch")
+            fast.read("open name")
+            fast.read("public")
+            return channel.exchange("opens.read", b"")[1]
+
+    told = as_user(BOB, watch)
+    assert b"public" in told and b"secret name" not in told
+
+
+def test_an_acl_that_is_set_during_a_fetch_holds(mount, trigger):
+    trap = sabotage.command("os:listxattr", sabotage.pause_once, trigger, after=True)
+    with public_folder() as folder, ThreadPoolExecutor() as pool:
+        put(folder / "data", 0o755, owner=0, content=None)
+        put(folder / "data/file", 0o644, owner=0)
+        fast = mount(folder / "data", "--allow-other", path=folder / "fast", command=trap)
+        (fast / "file").stat()
+        trigger.touch()
+        reading = pool.submit(fast.read, "file")
+        eventually(trigger.with_name("paused").exists)
+        subprocess.run(["setfacl", "-m", f"u:{BOB}:-", fast / "file"], check=True)
+        trigger.with_name("paused").unlink()
+        assert reading.result() == b"secret"
+        try:
+            assert errno_of(as_user, BOB, fast.read, "file") == errno.EACCES
+        finally:
+            fast.unmount()

@@ -152,7 +152,11 @@ class Handlers:
     _on_fsyncdir = _on_fsync
 
     def _on_release(self, r: Request) -> None:
-        self._files.release(r.node, r.handle, counted=True)
+        handle = r.handle
+        if handle != READER:
+            # The request outlives a keeper. Once it reads as a reader's, a repeat counts nothing.
+            self._writing.release(r.node, handle, lambda: abi.U64.pack_into(r.body, 0, READER))
+        self._files.release(r.node, READER, counted=True)
 
     def _on_opendir(self, r: Request) -> bytes:
         return abi.OPEN_OUT.pack(self._files.opendir(), 0)

@@ -1,0 +1,61 @@
+"""What a keeper's successor makes of the open files and the work that it inherits."""
+
+import errno
+import os
+
+import pytest
+
+from tests.faults import sabotage
+from tests.faults.checks import await_exit, errno_of, kill, origin_bytes_for
+from tests.harness import eventually
+from tests.semantics.object_store import object_store
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_a_writer_carries_on_in_its_own_file_or_not_at_all(data, mount, tmp_path, rotated):
+    (data / "log").touch()
+    with object_store(data, tmp_path / "store") as store:
+        fast = mount(store)
+        fast.expect_faults = True
+        with open(fast / "log", "r+b", 0) as log:
+            log.write(b"mine")
+            keepers = fast.pids_of("keeper")
+            kill(*keepers)
+            await_exit(keepers)
+            if rotated:
+                (data / "log").rename(data / "log.1")
+                (data / "log").write_bytes(b"someone else's file")
+                assert errno_of(log.write, b"more") == errno.EIO
+            else:
+                log.write(b"more")
+    assert (data / "log").read_bytes() == (b"someone else's file" if rotated else b"minemore")
+
+
+def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigger):
+    (data / "d").mkdir()
+    (data / "d/f").write_bytes(b"old")
+    (data.parent / "next").write_bytes(b"new")
+    trap = sabotage.command("cachefs.core.crew:Crew.submit", sabotage.kill_process_once, trigger,
+                            matching="Changes._check")  # fmt: skip
+    fast = mount(data, command=trap)
+    fast.expect_faults = True
+    assert fast.read("d/f") == b"old"
+    eventually(lambda: fast.status()["cached_files"] == 1)
+    trigger.touch()
+    os.rename(data.parent / "next", data / "d/f")
+    eventually(lambda: not trigger.exists())
+    eventually(lambda: fast.read("d/f") == b"new", 5)
+
+
+@pytest.mark.parametrize("point", ["Writing._settle", "Writing.release"])
+def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
+    trap = sabotage.command(
+        f"cachefs.core.writing:{point}", sabotage.kill_process_once, trigger, after=True
+    )
+    fast = mount(data, command=trap)
+    fast.expect_faults = True
+    trigger.touch()
+    (fast / "f").write_bytes(b"first")
+    eventually(lambda: fast.status()["errors"]["restarts"] == 1)
+    (fast / "f").write_bytes(b"second")
+    eventually(lambda: not origin_bytes_for(fast, {"f": b"second"}), 5)
