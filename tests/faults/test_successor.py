@@ -41,6 +41,7 @@ def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigge
     fast.expect_faults = True
     assert fast.read("d/f") == b"old"
     eventually(lambda: fast.status()["cached_files"] == 1)
+    (fast / "d/f").stat()  # a read has the kernel ask for the attributes once more
     trigger.touch()
     os.rename(data.parent / "next", data / "d/f")
     eventually(lambda: not trigger.exists())
