@@ -70,7 +70,7 @@ _EXPOSED_PASSWORD = (
 @click.option(
     "--shared-dataset",
     metavar="NAME",
-    help="The origin's name in the shared cache, for machines that see it at different paths.",
+    help="The origin's name in the shared cache, where machines cannot tell that it is the same.",
 )
 @click.option(
     "--servers",
@@ -153,4 +153,5 @@ def unmount(mountpoint: str, lazy: bool) -> None:
     """
     from cachefs.daemon.unmount import unmount as stop
 
-    stop(mountpoint, lazy)
+    if not stop(mountpoint, lazy) and not lazy:
+        warn("its daemon lives on, with the cache, until no container or other view holds it")

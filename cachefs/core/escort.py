@@ -18,9 +18,8 @@ import numpy as np
 
 from cachefs.core.crew import Task
 from cachefs.core.hits import FED, MOST_FED_BYTES, QUEUED
-from cachefs.core.lookahead import READER_PAUSE_S, readiness
-from cachefs.plan.plan import FED as ASKED
-from cachefs.plan.plan import FOLLOWING, SEEN, Plan
+from cachefs.core.lookahead import LEAST_TTL_S, READER_PAUSE_S, readiness
+from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ _MOST_LEAD_BYTES = 256 << 20
 _REFEED_S = 0.25
 _DISTRUST_S = 600.0
 _TICKS_PER_LEAD = 6
-_LEAST_TTL_S = 0.5
 _PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
 
 
@@ -56,7 +54,7 @@ class Escort:
         self._tick_s = _FIRST_TICK_S
         self._aged_at, self._refed_at = 0.0, -math.inf
         self._longest_tick_s = _USUAL_TICK_S
-        self._slept_at = 0.0
+        self._slept_at = self._ram_doubted_until = 0.0
         self._dropped = 0
         self._lead_bytes = _MOST_LEAD_BYTES
 
@@ -151,6 +149,9 @@ class Escort:
 
     def _notice_drops(self, leads: dict[Plan, tuple[int, int]], now: float) -> None:
         """The kernel has dropped fed pages: feed them again, and fewer if that keeps happening."""
+        if self._board.flags[Flag.PAGES_DROPPED]:
+            self._board.flags[Flag.PAGES_DROPPED] = 0
+            self._ram_doubted_until = now + _DISTRUST_S
         dropped = self._board.total(Count.FED_BUT_DROPPED)
         if dropped != self._dropped and now - self._refed_at > _REFEED_S:
             if now - self._refed_at < 4 * _REFEED_S:
@@ -165,7 +166,7 @@ class Escort:
         positions = plan.unseen(start, stop)
         entries = plan.files[positions]
         nodes, fresh_s, stored = readiness(tables, entries)
-        if self._ttl_s > _LEAST_TTL_S:
+        if self._ttl_s > LEAST_TTL_S:
             expiring = stored & (fresh_s < min(self._ttl_s / 2, 10 * _LEAD_S))
             if expiring.any():
                 self._renew(entries[expiring].tolist())
@@ -177,7 +178,7 @@ class Escort:
         due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (ASKED | SEEN) == 0)
         positions, entries, nodes = positions[due], entries[due], nodes[due]
         fed = np.asarray(tables.fed)
-        if time.monotonic() - self._refed_at > _DISTRUST_S:
+        if time.monotonic() > self._ram_doubted_until:
             # A dataset that fits in RAM is still there from the last epoch. If not, a read says so.
             kept = fed[nodes] >= FED
             fed[nodes[kept]] = FED

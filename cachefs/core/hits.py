@@ -90,7 +90,7 @@ class Hits:
             tables, counters = self._tables, self._counters
             counters[_SSD_BYTES] += min(size, self._sizes[node] - offset)
             if (fed := tables.fed[node]) >= FED_AND_OPENED and offset < MOST_FED_BYTES // 2:
-                tables.fed[node] = 0
+                tables.fed[node], self._board.flags[Flag.PAGES_DROPPED] = 0, 1
                 if fed == FED_AND_OPENED:
                     counters[Count.FED_BUT_DROPPED] += 1
                     counters[_RAM_OPENS] -= 1

@@ -15,11 +15,13 @@ from cachefs.errors import CachefsError
 
 _ANSWER_PATIENCE_S = 5.0
 _BUSY_PATIENCE_S = 0.5  # the feeder passes through the mount, and a close takes a moment
+_HOLDER_PATIENCE_S = 2.0  # a container that is just starting has a copy of every mount
 _EXIT_PATIENCE_S = 90.0
 _USERS_NAMED = 5
 
 
-def unmount(mountpoint: str, lazy: bool) -> None:
+def unmount(mountpoint: str, lazy: bool) -> bool:
+    """Returns False if the daemon is known to be still running."""
     mount = _find(mountpoint)
     if mount is None:
         raise CachefsError(f"{mountpoint} is not a cachefs mount; `cachefs status` lists them")
@@ -39,13 +41,18 @@ def unmount(mountpoint: str, lazy: bool) -> None:
                 ) from None
         if lazy:
             detach(mount.mountpoint, lazy=True, abort=pids is None)
-            return
+            return False
         if time.monotonic() > deadline:
             users = _users(mount.mountpoint, pids or [])
             raise CachefsError(f"{mount.mountpoint} is in use{users}; stop that, or pass --lazy")
         time.sleep(0.02)
-    if daemon is not None and last_view and not _is_shown_elsewhere(mount):
-        select.select([daemon], [], [], _EXIT_PATIENCE_S)
+    if daemon is None:
+        return True
+    deadline = time.monotonic() + _HOLDER_PATIENCE_S
+    while last_view and _is_shown_elsewhere(mount):
+        last_view = time.monotonic() < deadline
+        time.sleep(0.05)
+    return bool(select.select([daemon], [], [], _EXIT_PATIENCE_S if last_view else 0)[0])
 
 
 def is_dead(mountpoint: str) -> bool:

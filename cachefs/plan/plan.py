@@ -10,7 +10,7 @@ import numpy as np
 WAITING, FOLLOWING, DONE, DORMANT = "waiting", "following", "done", "dormant"
 
 # Marks on positions, for the present pass through the plan.
-SEEN, FED = 1, 2
+SEEN, ASKED = 1, 2  # opened; handed to the feeder
 
 
 class Plan:

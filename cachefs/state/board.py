@@ -50,6 +50,7 @@ class Flag(enum.IntEnum):
     FEEDING = enum.auto()  # the node whose pages the feeder is storing
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
+    PAGES_DROPPED = enum.auto()  # a file that had been fed, however long ago, had to be read
     FEEDER_LOOKED_UP = enum.auto()  # the kernel had to ask for a name on the feeder's behalf
     LONE_THREAD = enum.auto()  # the thread that opened last
     LONE_OPENS = enum.auto()  # and how many opens in a row were its own

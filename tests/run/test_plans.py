@@ -104,7 +104,12 @@ def test_ranks_share_what_they_learn_and_each_epoch_is_announced_before_it_start
 
 def test_files_are_learned_inside_a_container(tmp_path, mount):
     mountpoint, log = mount(write_dataset(tmp_path / "data")).path, tmp_path / "log"
-    contained = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, SCRIPTS / "spy.py"]
+    # A copy of another test's mount would keep that test's daemon from exiting.
+    others = (
+        'findmnt -rno TARGET -t fuse.cachefs | grep -vxF "$0" | xargs -r umount -lci; exec "$@"'
+    )
+    contained = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", others, mountpoint]
+    contained += [sys.executable, SCRIPTS / "spy.py"]
     script = [sys.executable, SCRIPTS / "setups.py", mountpoint, "computed_fork"]
     run = call(*contained, log, "run", "--mount", mountpoint, *script)
     assert run.returncode == 0, run.stderr

@@ -61,8 +61,6 @@ class Relay:
             return
         if not slots.is_awaited(request.unique):
             pass  # its caller has moved on, and a write repeated now could undo the next one
-        elif request.opcode == abi.RELEASE:
-            self._reply(slot, request, 0)
         elif request.is_repeatable() and slots.attempts[slot] < MOST_ATTEMPTS:
             slots.states[slot] = QUEUED
             return
