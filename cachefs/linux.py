@@ -128,10 +128,12 @@ def name_process(name: str) -> None:
     _checked(_libc.prctl(15, name.encode()))
 
 
-def limit_malloc_arenas(count: int) -> None:
-    """glibc gives threads their own heaps, each of which stays as large as it ever was."""
+def keep_heaps_small() -> None:
+    """glibc gives threads their own heaps, and lets each stay as large as it ever was."""
     if hasattr(_libc, "mallopt"):
-        _libc.mallopt(-8, count)
+        _libc.mallopt(-8, 2)  # heaps
+        _libc.mallopt(-3, 4 << 20)  # bytes from which an allocation is mapped, and so given back
+        _libc.mallopt(-1, 16 << 20)  # free bytes that a heap may keep at its end
 
 
 def unshare_umask() -> bool:

@@ -26,6 +26,7 @@ T = TypeVar("T")
 # Told of each block fetched: its node, the bytes read, and the error if it failed.
 Report = Callable[[int, int, Exception | None], None]
 
+_QUEUED_TASKS = 1024
 _CHECKS_AT_ONCE = 32  # even a disk gains from depth here: inodes are small and close together
 
 
@@ -101,6 +102,10 @@ class Prefetcher:
         tasks: list[Task] = []
         parcel = self._fetcher.new_parcel()
         for node, blocks in files:
+            if len(tasks) >= _QUEUED_TASKS:  # a sorted batch is long, and a task costs a kilobyte
+                self.fetches.submit(tasks, urgent)
+                backlog.wait(_QUEUED_TASKS)
+                tasks = []
             share = self.cost(node, blocks) // len(blocks)
             with self._lock:
                 self._booked_bytes += share * len(blocks)

@@ -100,7 +100,7 @@ class Supervisor:
         os.chdir("/")
         os.umask(0)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_FOR_THE_JOB, *_STOP_REQUESTS})
-        linux.limit_malloc_arenas(2)
+        linux.keep_heaps_small()
         if self._config.ttl_s != math.inf:
             with contextlib.suppress(OSError):
                 state.inotify_fd = linux.inotify_init()
