@@ -11,16 +11,18 @@ from __future__ import annotations
 import array
 import bisect
 import errno
+import io
 import math
 import os
 import stat
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh32_intdigest
+from xxhash import xxh3_64, xxh3_128_digest, xxh32_intdigest
 
 from cachefs import linux
 from cachefs.attrs import Attrs
@@ -193,12 +195,12 @@ class Listings:
 
     def _read(self, node: int) -> Listing:
         tree, attrs, path = self._tree, self._tables.attrs(node), self._tree.path_of(node)
-        settled = not settling_s(attrs)
+        settled, header = not settling_s(attrs), _VERSION.pack(*self._version(attrs))
         try:
-            records = self._origin.retrying(lambda: self._records(path))
+            value = self._origin.retrying(lambda: self._encode(path, header))
         except OSError as error:
             raise OSError(errno.ENOENT, "gone") if error.errno in ABSENT else error from None
-        listing, key = Listing(_VERSION.pack(*self._version(attrs)) + records), self._key(path)
+        listing, key = Listing(value), self._key(path)
         with self._tables.lock:
             kept = self._kept.get(key)
             if settled and self._tables.fresh_until[self._tables.node_entry[node]]:
@@ -210,14 +212,18 @@ class Listings:
                 self.forget(path)  # it has expired, and must not pass for this one
         return listing
 
-    def _records(self, path: bytes) -> bytes:
-        origin, records = self._origin, bytearray()
+    def _encode(self, path: bytes, header: bytes) -> bytes:
+        """A million names take 50 MB, so no second copy is ever held."""
+        origin, value, digest, end = self._origin, io.BytesIO(), xxh3_64(), 0
         with origin.open(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
-            chunks = list(iter(lambda: linux.getdents(folder.fd), b""))
+            chunks = deque(iter(lambda: linux.getdents(folder.fd), b""))
             device = os.fstat(folder.fd).st_dev
-        tag = xxh3_64_intdigest(b"".join(chunks)) >> _OFFSET_BITS + 1 << _OFFSET_BITS
         for chunk in chunks:
-            place = 0
+            digest.update(chunk)
+        tag = digest.intdigest() >> _OFFSET_BITS + 1 << _OFFSET_BITS
+        value.write(header)
+        while chunks:
+            chunk, place = chunks.popleft(), 0
             while place < len(chunk):
                 ino, _, length, kind = _KERNEL_RECORD.unpack_from(chunk, place)
                 start = place + _KERNEL_RECORD.size
@@ -226,10 +232,10 @@ class Listings:
                 if kind == DT_LNK and self._follows_links:
                     kind = DT_UNKNOWN  # whoever cares will stat it
                 padded = name + bytes(-len(name) % 8)
-                cookie = tag | len(records) + RECORD.size + len(padded)
-                records += RECORD.pack(origin.inode_number(device, ino), cookie, len(name), kind)
-                records += padded
-        return bytes(records)
+                end += RECORD.size + len(padded)
+                number = origin.inode_number(device, ino)
+                value.write(RECORD.pack(number, tag | end, len(name), kind) + padded)
+        return value.getvalue()
 
     def _keep(self, key: bytes, listing: Listing) -> Listing:
         with self._lock:
