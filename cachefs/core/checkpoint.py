@@ -88,6 +88,8 @@ class Checkpoints:
             self._note_damage()
         except OSError:
             pass
+        finally:
+            self._metadata.close()
         return None
 
     def verify(self) -> bool:
@@ -113,7 +115,6 @@ class Checkpoints:
                 "the mount has seen nearly as many files and versions as this machine's memory "
                 "can describe; remount, which forgets those that are gone",
             )
-        self._metadata.close()  # mapped pages are the last that the kernel gives up
         self._pause_s = max(_INTERVAL_S, (time.monotonic() - began) / _MOST_TIME_SHARE)
 
     def save(self, core: Core, clean: bool = False) -> None:
@@ -130,6 +131,8 @@ class Checkpoints:
                 self._note_damage()
             except OSError as error:
                 core.health.store_failed("metadata", error)
+            finally:
+                self._metadata.close()  # mapped pages are the last that the kernel gives up
 
     def _revisions(self, core: Core, clean: bool) -> object:
         plans = [(plan, plan.sealed, plan.state) for plan in core.outlook.follower.plans]
