@@ -146,7 +146,10 @@ class Hits:
         # The keeper withdraws trust before it rewrites attributes, so these are not torn.
         if valid_s <= 0 or not node or tables.fresh_until[entry] != until:
             return None
-        return None if tables.node_flags[node] & (RETIRED | DIRTY) else (node, attrs, valid_s)
+        if tables.node_flags[node] & (RETIRED | DIRTY):
+            return None
+        tables.told_until[node] = until
+        return node, attrs, valid_s
 
 
 def block_reader(state: MountState) -> BlockReader:

@@ -51,9 +51,10 @@ class Flag(enum.IntEnum):
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
     PAGES_DROPPED = enum.auto()  # a file that had been fed, however long ago, had to be read
-    FEEDER_LOOKED_UP = enum.auto()  # the kernel had to ask for a name on the feeder's behalf
     LONE_THREAD = enum.auto()  # the thread that opened last
     LONE_OPENS = enum.auto()  # and how many opens in a row were its own
+    COMPANION_BEATS = enum.auto()  # counts up while the companion keeps up with that thread
+    OTHERS_UNTIL_MS = enum.auto()  # another thread has just made a request, and may make more
 
 
 # `block` is 0 for an open, else the row of a larger file's block that was read.
@@ -92,7 +93,8 @@ class Board:
         self.trail_ends = [arena.column("q", 1) for _ in range(lanes)]
         self.watched_folders = arena.column("I", _MOST_WATCHES)  # inotify's number -> entry
         self.priming = arena.column("I", 2 + _PRIMED_AT_ONCE)  # a count, then entries
-        self.trail_bell, self.notice_bell, self.companion_bell = Bell(), Bell(), Bell()
+        self.trail_bell, self.notice_bell = Bell(), Bell()
+        self.server_bells = [Bell() for _ in range(FIRST_SERVER_LANE, lanes)]
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each
         os.set_blocking(self.feed_in, False)
 

@@ -5,19 +5,26 @@ costs two wake-ups from idle, several times as much as the work itself; one from
 context switch. The companion is pinned there, and runs as SCHED_IDLE so that the scheduler does
 not move the reader away from it.
 
+The ordinary servers stand aside meanwhile. The reader pre-empts the companion with each answer, so
+its next request would otherwise wake one of them, only to lose the race for it.
+
 Such a process can be starved. So it serves only while one thread makes all the opens and the
-machine has a CPU for everything that wants one, and meanwhile the ordinary servers look now and
-then for requests that it has left waiting.
+machine has a CPU for everything that wants one, and the others step back in as soon as it stalls
+or another thread makes a request.
 """
 
 from __future__ import annotations
 
 import os
+import select
 import time
 
 from cachefs.state.board import Board, Flag
 
-_BACKSTOP_S = 0.01
+COMPANION = 0  # the first server to be woken, whenever it is waiting
+
+_BACKSTOP_S, _RESERVE_S = 0.01, 0.1  # how often the first ordinary server looks, and the rest
+_OTHERS_MS = 5
 _OPENS_TO_BE_ALONE = 8
 _RECHECK_S = 0.02
 _CROWDED_CHECKS = 3
@@ -25,6 +32,7 @@ _STARVED_S = 0.25
 _REST_S = (0.05, 30.0)
 _PROCESSOR_FIELD = 36  # of /proc/PID/stat, counted from after the name
 _THREAD, _OPENS = int(Flag.LONE_THREAD), int(Flag.LONE_OPENS)
+_BEATS, _OTHERS_UNTIL = int(Flag.COMPANION_BEATS), int(Flag.OTHERS_UNTIL_MS)
 
 
 def note_open(board: Board, thread: int) -> None:
@@ -35,22 +43,52 @@ def note_open(board: Board, thread: int) -> None:
         return
     flags[_OPENS] += 1
     if flags[_OPENS] == _OPENS_TO_BE_ALONE:
-        board.companion_bell.ring()
+        board.server_bells[COMPANION].ring()
+
+
+def note_other_thread(board: Board) -> None:
+    """Its requests must not wait until the lone reader next leaves its CPU to the companion."""
+    flags = board.flags
+    if flags[_OPENS] >= _OPENS_TO_BE_ALONE:
+        now_ms = int(time.monotonic() * 1000)
+        was_until, flags[_OTHERS_UNTIL] = flags[_OTHERS_UNTIL], now_ms + _OTHERS_MS
+        if was_until <= now_ms:
+            _summon(board)
 
 
 def dismiss(board: Board) -> None:
     """The reader gains more from a second CPU, as when it reads a large file."""
-    board.flags[_OPENS] = 0
+    opens, board.flags[_OPENS] = board.flags[_OPENS], 0
+    if opens >= _OPENS_TO_BE_ALONE:
+        _summon(board)
 
 
-def backstop_s(board: Board) -> float | None:
-    """How long an ordinary server may sleep before it looks for a request unprompted."""
-    return _BACKSTOP_S if board.flags[_OPENS] >= _OPENS_TO_BE_ALONE else None
+class Ordinary:
+    """How each of the other servers waits for a request."""
+
+    def __init__(self, board: Board, number: int, poller: select.epoll) -> None:
+        self._flags, self._bell, self._poll = board.flags, board.server_bells[number], poller.poll
+        self._aside_s = _BACKSTOP_S if number == COMPANION + 1 else _RESERVE_S
+        self._beats = 0
+
+    def take_turn(self) -> None:
+        """Call before each read."""
+        flags = self._flags
+        while flags[_OPENS] >= _OPENS_TO_BE_ALONE:
+            if flags[_BEATS] == self._beats or flags[_OTHERS_UNTIL] > time.monotonic() * 1000:
+                self._poll(_BACKSTOP_S, 1)  # a request that wakes the companion wakes nobody else
+                return
+            self._beats = flags[_BEATS]
+            self._bell.wait(self._aside_s)
+        self._poll(None, 1)
+
+    def found_nothing(self) -> None:
+        """Another server was quicker."""
 
 
 class Companion:
-    def __init__(self, board: Board) -> None:
-        self._board, self._flags = board, board.flags
+    def __init__(self, board: Board, poller: select.epoll) -> None:
+        self._board, self._flags, self._poll = board, board.flags, poller.poll
         self._allowed = os.sched_getaffinity(0)
         self._machine_cpus = os.cpu_count() or 1
         self._cpu = -1
@@ -58,15 +96,18 @@ class Companion:
         self._opens = self._crowded = 0
         self._rest_s = _REST_S[0]
 
-    def wait_until_wanted(self) -> float:
-        """Call before each request. Returns how long to wait for one before calling again."""
+    def take_turn(self) -> None:
+        """Call before each read. It runs when the reader waits, so a request is mostly there."""
         flags = self._flags
         while flags[_OPENS] < _OPENS_TO_BE_ALONE or not self._may_stay():
-            self._leave()
             dismiss(self._board)
-            self._board.companion_bell.wait()
+            self._leave()
+            self._board.server_bells[COMPANION].wait()
             self._checked_at, self._opens, self._crowded = 0.0, -1, 0
-        return _RECHECK_S
+        flags[_BEATS] += 1
+
+    def found_nothing(self) -> None:
+        self._poll(_RECHECK_S, 1)
 
     def _may_stay(self) -> bool:
         flags, now = self._flags, time.monotonic()
@@ -99,6 +140,7 @@ class Companion:
         return cpu == self._cpu
 
     def _rest(self, seconds: float) -> None:
+        dismiss(self._board)
         self._leave()
         self._rest_s = min(seconds, _REST_S[1])
         time.sleep(self._rest_s)
@@ -107,6 +149,11 @@ class Companion:
         if self._cpu >= 0:
             self._cpu = -1
             os.sched_setaffinity(0, self._allowed)
+
+
+def _summon(board: Board) -> None:
+    for bell in board.server_bells[COMPANION + 1 :]:
+        bell.ring()
 
 
 def _read(path: str) -> bytes:

@@ -56,14 +56,17 @@ class Feeder:
             for entry, node in files[:count]:
                 with contextlib.suppress(OSError):  # then the reader asks for it
                     if tables.fed[node] == QUEUED:
-                        self._feed(entry, node)
+                        self._primer.make_known(entry, node)
+                        try:
+                            self._feed(node)
+                        except FileNotFoundError:  # the kernel has only just dropped the inode
+                            self._primer.look_up(entry)
+                            self._feed(node)
             del files[:count]
 
-    def _feed(self, entry: int, node: int) -> None:
+    def _feed(self, node: int) -> None:
         tables, flags = self._tables, self._board.flags
-        # A store needs the kernel to know the inode, and this spares the reader its lookup.
-        size = self._primer.make_known(entry)
-        stamp = tables.node_stamp[node]
+        stamp, size = tables.node_stamp[node], tables.sizes[node]
         for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
             parts = self._hits.content(node, offset, MOST_READ_BYTES)
             flags[_FEEDING] = node

@@ -9,6 +9,7 @@ holds the folder's lock, as for a lookup, so the answer is no staler than a look
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +18,11 @@ from cachefs import linux
 from cachefs.core.hits import Hits
 from cachefs.core.listings import RECORD
 from cachefs.engines.direct import abi
-from cachefs.state.board import Flag
 from cachefs.state.mount import MountState
+from cachefs.state.tables import Tables
 
 _LEAST_WORTHWHILE_FILES = 4  # opening, reading and closing the folder are three requests
+_LEAST_VALID_S = 2.0  # the reader comes this long after the feeder, at most
 
 
 def describe(state: MountState, hits: Hits, parent: int, room: int) -> bytes:
@@ -38,6 +40,11 @@ def describe(state: MountState, hits: Hits, parent: int, room: int) -> bytes:
     return bytes(reply)
 
 
+def note_forgotten(tables: Tables, node: int, body: memoryview) -> None:
+    """In a server: the kernel has dropped an inode, or with `node` 0 those that `body` lists."""
+    np.asarray(tables.told_until)[node or np.frombuffer(body, np.uint64)[1::2]] = 0
+
+
 @dataclass(slots=True)
 class _Folder:
     children: np.ndarray
@@ -53,24 +60,28 @@ class Primer:
         self._prefix = os.fsencode(state.config.mountpoint) + b"/"
         self._folders: dict[int, _Folder] = {}
 
-    def make_known(self, entry: int) -> int:
-        """Afterwards the kernel has the entry's inode. Returns the file's size."""
-        tables, flags = self._tables, self._board.flags
+    def make_known(self, entry: int, node: int) -> None:
+        """Afterwards the kernel should have the inode, and the reader need no lookup."""
+        tables, until = self._tables, time.monotonic() + _LEAST_VALID_S
         parent = tables.entry_parent[entry]
         folder = self._folders.get(parent)
         if folder is None:
             folder = self._folders[parent] = _Folder(tables.children(parent).astype(np.uint32))
-        children = folder.children
         folder.uses += 1
+        if tables.told_until[node] > until:
+            return
+        children = folder.children
         unknown = len(children) - folder.known_to
         if unknown >= _LEAST_WORTHWHILE_FILES and entry >= children[folder.known_to]:
             self._prime(parent, folder, entry)
-        flags[Flag.FEEDER_LOOKED_UP] = 0
-        size = os.lstat(self._prefix + tables.path(entry)).st_size
-        # The kernel has forgotten them. Start over, though no more often than it pays.
-        if flags[Flag.FEEDER_LOOKED_UP] and folder.uses >= len(children) // 2:
+        elif folder.uses >= len(children) // 2:
+            # The kernel has forgotten them. Start over, though no more often than it pays.
             del self._folders[parent]
-        return size
+        if tables.told_until[node] <= until:
+            self.look_up(entry)
+
+    def look_up(self, entry: int) -> None:
+        os.lstat(self._prefix + self._tables.path(entry))
 
     def _prime(self, parent: int, folder: _Folder, entry: int) -> None:
         wanted = self._board.priming

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import logging
 import mmap
 import os
 import select
 import time
-from collections.abc import Callable
 
 from cachefs.core.hits import Hits
 from cachefs.engines.direct import abi, companion, priming
@@ -33,11 +31,10 @@ from cachefs.state.tables import NO_XATTRS
 
 log = logging.getLogger(__name__)
 
-COMPANION = 0  # the first server to be woken, whenever it is waiting
-
 _BODY = abi.IN_HEADER.size
 _OPENED = abi.OPEN_OUT.pack(0, abi.FOPEN_KEEP_CACHE | abi.FOPEN_NOFLUSH)
 _SMALL_READ_BYTES = 256 << 10
+_LONE_THREAD = int(Flag.LONE_THREAD)
 _FREE = bytes([FREE])
 _FOR_A_HANDLE = (abi.FLUSH, abi.READDIRPLUS, abi.RELEASEDIR)
 _UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
@@ -48,7 +45,7 @@ class Server:
         lane = FIRST_SERVER_LANE + number
         self._tables, self._slots, self._number = state.tables, slots, number
         self._board, self._counters = state.board, state.board.counters[lane]
-        self._state = state
+        self._state, self._flags = state, state.board.flags
         self._fd = slots.server_fds[number]
         self._hits = Hits(state, lane)
         self._intake = slots.request(slots.intake(number))
@@ -63,15 +60,14 @@ class Server:
             self._resume()
         self._slots.attempts[self._slots.intake(self._number)] = 0
         fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self._handle
-        wait = poller.poll
-        patience_s: Callable[[], float | None] = functools.partial(
-            companion.backstop_s, self._board
+        role = (
+            companion.Companion(self._board, poller)
+            if self._number == companion.COMPANION
+            else companion.Ordinary(self._board, self._number, poller)
         )
-        if self._number == COMPANION:
-            patience_s = companion.Companion(self._board).wait_until_wanted
         while True:
             length[0] = 0
-            wait(patience_s(), 1)
+            role.take_turn()
             try:
                 readv(fd, buffers)
             except OSError as error:
@@ -79,6 +75,7 @@ class Server:
                     return
                 if error.errno not in (errno.ENOENT, errno.EAGAIN):
                     raise
+                role.found_nothing()
                 continue
             try:
                 handle()
@@ -94,6 +91,8 @@ class Server:
         length, opcode, unique, node, uid, _, pid = abi.IN_HEADER.unpack_from(request)
         body: bytes | None = None
         code = 0
+        if pid and pid != self._flags[_LONE_THREAD]:
+            companion.note_other_thread(self._board)
         if opcode == IOCTL:
             if not request[_BODY + 8] & abi.IOCTL_DIR:
                 body, code = b"", -errno.ENOTTY
@@ -117,14 +116,13 @@ class Server:
                 os.writev(self._fd, [header, *parts])
                 return
         elif opcode == LOOKUP:
-            if pid == self._board.pids[FEEDER_LANE]:
-                self._board.flags[Flag.FEEDER_LOOKED_UP] = 1
             if found := hits.lookup(node, request[_BODY : length - 1].tobytes()):
                 body = abi.entry_out(found)
         elif opcode == GETATTR:
             if found := hits.getattr(node):
                 body = abi.attr_out(found)
         elif opcode in _UNANSWERED:
+            priming.note_forgotten(self._tables, node, request[_BODY:length])
             return
         else:
             body, code = self._answer_rare(opcode, node, pid, request[_BODY:length])
