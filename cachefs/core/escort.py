@@ -73,7 +73,7 @@ class Escort:
             self._notice_drops(leads, now)
             for plan, (start, stop) in leads.items():
                 self._escort(plan, start, stop, self._lead_bytes // len(leads))
-        if delays:
+        if any(plan.fetched_to < len(plan) for plan in delays):
             core.lookahead.wake()
         core.bottleneck.sample(now)
         self._sleep(now, bool(outlook.follower.plans))

@@ -12,7 +12,6 @@ import errno
 import mmap
 import os
 
-from cachefs.store.batch import MOST_READS, ReadBatch
 from cachefs.store.record import (
     PIECE_BYTES,
     PIECE_STRIDE,
@@ -28,8 +27,16 @@ DIRECT_FROM_BYTES = 32 << 10
 
 Place = tuple[int, int, int]  # a record's segment, offset and length
 
-_ALIGNMENT = 4096
+ALIGNMENT = 4096
 _HUGE_PAGE_BYTES = 2 << 20
+
+
+def aligned_buffer(least_bytes: int) -> memoryview:
+    size = least_bytes + -least_bytes % _HUGE_PAGE_BYTES
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # one page to pin, and one segment for the device
+    return memoryview(memory)
 
 
 class BlockReader:
@@ -37,20 +44,14 @@ class BlockReader:
 
     def __init__(self, cache_dir: str, capacity_bytes: int, descriptors: int) -> None:
         self._cache_dir = cache_dir
-        self._most_descriptors = descriptors
+        self.most_descriptors = descriptors
         self._descriptors: dict[tuple[int, bool], int] = {}
         self._codec = Codec()
-        size = capacity_bytes + -capacity_bytes % _HUGE_PAGE_BYTES
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # one page to pin, and one segment for the device
-        self._buffer = memoryview(memory)
-        self._filled = self._reserved = 0
-        self._batch: ReadBatch | None = None
-        self._preloaded: dict[Place, memoryview] = {}
+        self._buffer, self._filled = aligned_buffer(capacity_bytes), 0
+        self.preloaded: dict[Place, memoryview] = {}  # by a `ReadBatch`
 
     def rewind(self) -> None:
-        self._filled = self._reserved
+        self._filled = 0
 
     def read(self, place: Place, stamp: int, block: range, start: int, stop: int) -> list[Buffer]:
         """Bytes `start` to `stop` of a file, from the record at `place` that holds `block`.
@@ -65,48 +66,18 @@ class BlockReader:
             length -= skipped * PIECE_STRIDE
             offset += skipped * PIECE_STRIDE
             first += skipped * PIECE_BYTES
-        pieces = self._preloaded.pop((segment, offset, length), None)
+        pieces = self.preloaded.pop((segment, offset, length), None)
         if pieces is None:
-            slack = offset % _ALIGNMENT
+            slack = offset % ALIGNMENT
             target = self._take(slack + length)
-            fd = self._descriptor(segment, length >= DIRECT_FROM_BYTES)
+            fd = self.descriptor(segment, length >= DIRECT_FROM_BYTES)
             if os.preadv(fd, (target,), offset - slack) < slack + length:
                 raise DamagedError
             pieces = target[slack:]
         return self._codec.decode(pieces, stamp, first, block.stop, start, stop)
 
-    def preload(self, places: list[Place]) -> int:
-        """Read the first few records at once, for `read` to find. Returns how many it took on.
-
-        The device then works on them together, and this thread sleeps once for all.
-        """
-        self._preloaded, self._filled, self._reserved = {}, 0, 0
-        reads: list[tuple[int, memoryview, int]] = []
-        taken: list[Place] = []
-        for place in places[: min(MOST_READS, self._most_descriptors)]:
-            segment, offset, length = place
-            if taken and self._filled + length > len(self._buffer) // 2:
-                break
-            slack = offset % _ALIGNMENT
-            try:
-                reads.append(
-                    (self._descriptor(segment, True), self._take(slack + length), offset - slack)
-                )
-            except (OSError, DamagedError):
-                break
-            taken.append(place)
-        self._reserved = self._filled
-        with contextlib.suppress(OSError):  # then each is read when it is asked for
-            self._batch = self._batch or ReadBatch()
-            for place, (_, target, start), count in zip(
-                taken, reads, self._batch.read(reads), strict=True
-            ):
-                if start + count >= place[1] + place[2]:
-                    self._preloaded[place] = target[place[1] - start :]
-        return max(len(taken), 1)
-
     def _take(self, size: int) -> memoryview:
-        start, size = self._filled, size + -size % _ALIGNMENT
+        start, size = self._filled, size + -size % ALIGNMENT
         if start + size > len(self._buffer):
             raise DamagedError if not start else OSError(errno.ENOBUFS, "buffer is full")
         self._filled += size
@@ -116,10 +87,10 @@ class BlockReader:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
-    def _descriptor(self, segment: int, direct: bool) -> int:
+    def descriptor(self, segment: int, direct: bool) -> int:
         fd = self._descriptors.get((segment, direct))
         if fd is None:
-            if len(self._descriptors) >= self._most_descriptors:
+            if len(self._descriptors) >= self.most_descriptors:
                 os.close(self._descriptors.pop(next(iter(self._descriptors))))
             fd = self._descriptors[segment, direct] = self._open(segment, direct)
         return fd

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import array
 import contextlib
+import itertools
 import logging
 import os
+import select
 import stat
 import threading
 import time
-from collections.abc import Iterable
 
 from cachefs.core.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
 from cachefs.core.notices import Notices, unsent
@@ -24,12 +25,16 @@ from cachefs.engines.direct.priming import Primer
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
-from cachefs.store.batch import MOST_READS
+from cachefs.store.batch import MOST_READS, ReadBatch
 from cachefs.store.record import Buffer
 
 log = logging.getLogger(__name__)
 
 _FEEDING = int(Flag.FEEDING)
+_NICENESS = -10  # a reader that overtakes the feeder pays more for a file than the feeder would
+_MOST_TAKEN = 256
+
+_File = tuple[int, int]  # its entry and its node
 
 
 class Feeder:
@@ -38,31 +43,47 @@ class Feeder:
         self._counters = state.board.counters[FEEDER_LANE]
         self._hits, self._notices = Hits(state, FEEDER_LANE), Notices(state)
         self._primer = Primer(state)
+        self._queue: list[_File] = []
+        self._asked = select.poll()
+        self._asked.register(state.board.feed_out, select.POLLIN)
 
     def run(self) -> None:
         threading.Thread(target=self._notify_or_die, name="notices", daemon=True).start()
-        while True:
-            self._feed_all(array.array("I", os.read(self._board.feed_out, 4 * MOST_READS)))
+        with contextlib.suppress(PermissionError):
+            os.nice(_NICENESS)
+        files: list[_File] = []
+        for batch in itertools.cycle([ReadBatch(self._hits.reader) for _ in range(2)]):
+            coming = self._begin(batch, wait=not files)
+            self._feed_all(files)
+            batch.finish()
+            files = coming
 
-    def _feed_all(self, entries: Iterable[int]) -> None:
-        tables, now = self._tables, time.monotonic()
-        # Leave out what the reader got to first, and what a stat would have to wait for.
-        files = [(entry, tables.entry_node[entry]) for entry in entries]
-        files = [
-            (e, n) for e, n in files if tables.fed[n] == QUEUED and tables.fresh_until[e] > now
-        ]
-        while files:
-            count = self._hits.reader.preload([tables.place(tables.node_data[n]) for _, n in files])
-            for entry, node in files[:count]:
-                with contextlib.suppress(OSError):  # then the reader asks for it
-                    if tables.fed[node] == QUEUED:
-                        self._primer.make_known(entry, node)
-                        try:
-                            self._feed(node)
-                        except FileNotFoundError:  # the kernel has only just dropped the inode
-                            self._primer.look_up(entry)
-                            self._feed(node)
-            del files[:count]
+    def _begin(self, batch: ReadBatch, wait: bool) -> list[_File]:
+        """Take the next files off the queue, and start to read their first blocks."""
+        tables, queue = self._tables, self._queue
+        if len(queue) < MOST_READS and self._asked.poll(None if wait and not queue else 0):
+            entries = array.array("I", os.read(self._board.feed_out, 4 * _MOST_TAKEN))
+            queue += [(entry, tables.entry_node[entry]) for entry in entries]
+        # Leave out what the reader got to first, and what a lookup would have to wait for.
+        now, fed, fresh_until = time.monotonic(), tables.fed, tables.fresh_until
+        files = [(e, n) for e, n in queue[:MOST_READS] if fed[n] == QUEUED and fresh_until[e] > now]
+        count = batch.start([tables.place(tables.node_data[node]) for _, node in files])
+        queue[:MOST_READS] = files[count:]
+        return files[:count]
+
+    def _feed_all(self, files: list[_File]) -> None:
+        for entry, node in files:
+            if self._tables.fed[node] != QUEUED:
+                continue
+            try:
+                self._primer.make_known(entry, node)
+                try:
+                    self._feed(node)
+                except FileNotFoundError:  # the kernel has only just dropped the inode
+                    self._primer.look_up(entry)
+                    self._feed(node)
+            except OSError:
+                pass  # then the reader asks for it
 
     def _feed(self, node: int) -> None:
         tables, flags = self._tables, self._board.flags
