@@ -23,10 +23,10 @@ from cachefs.state.board import Board, Flag
 
 COMPANION = 0  # the first server to be woken, whenever it is waiting
 
-_BACKSTOP_S, _RESERVE_S = 0.01, 0.1  # how often the first ordinary server looks, and the rest
+_BACKSTOP_S, _RESERVE_S = 0.02, 0.1  # how often the first ordinary server looks, and the rest
 _OTHERS_MS = 5
 _OPENS_TO_BE_ALONE = 8
-_RECHECK_S = 0.02
+_FOLLOW_S, _RECHECK_S = 0.003, 0.02
 _CROWDED_CHECKS = 3
 _STARVED_S = 0.25
 _REST_S = (0.05, 30.0)
@@ -63,6 +63,11 @@ def dismiss(board: Board) -> None:
         _summon(board)
 
 
+def _summon(board: Board) -> None:
+    for bell in board.server_bells[COMPANION + 1 :]:
+        bell.ring()
+
+
 class Ordinary:
     """How each of the other servers waits for a request."""
 
@@ -71,8 +76,7 @@ class Ordinary:
         self._aside_s = _BACKSTOP_S if number == COMPANION + 1 else _RESERVE_S
         self._beats = 0
 
-    def take_turn(self) -> None:
-        """Call before each read."""
+    def wait(self) -> None:
         flags = self._flags
         while flags[_OPENS] >= _OPENS_TO_BE_ALONE:
             if flags[_BEATS] == self._beats or flags[_OTHERS_UNTIL] > time.monotonic() * 1000:
@@ -82,9 +86,6 @@ class Ordinary:
             self._bell.wait(self._aside_s)
         self._poll(None, 1)
 
-    def found_nothing(self) -> None:
-        """Another server was quicker."""
-
 
 class Companion:
     def __init__(self, board: Board, poller: select.epoll) -> None:
@@ -92,46 +93,56 @@ class Companion:
         self._allowed = os.sched_getaffinity(0)
         self._machine_cpus = os.cpu_count() or 1
         self._cpu = -1
-        self._checked_at = 0.0
+        self._checked_at = self._followed_at = 0.0
         self._opens = self._crowded = 0
         self._rest_s = _REST_S[0]
+        self._load_fd = self._reader_fd = -1
 
-    def take_turn(self) -> None:
-        """Call before each read. It runs when the reader waits, so a request is mostly there."""
+    def wait(self) -> None:
         flags = self._flags
         while flags[_OPENS] < _OPENS_TO_BE_ALONE or not self._may_stay():
-            dismiss(self._board)
             self._leave()
             self._board.server_bells[COMPANION].wait()
             self._checked_at, self._opens, self._crowded = 0.0, -1, 0
         flags[_BEATS] += 1
-
-    def found_nothing(self) -> None:
         self._poll(_RECHECK_S, 1)
 
     def _may_stay(self) -> bool:
-        flags, now = self._flags, time.monotonic()
-        away_s = now - self._checked_at
-        if away_s < _RECHECK_S:
+        now = time.monotonic()
+        if now - self._followed_at < _FOLLOW_S:
             return True
-        if flags[_OPENS] == self._opens:
-            return False  # the reader has paused
-        starved = bool(self._checked_at) and away_s > _STARVED_S
-        self._checked_at, self._opens = now, flags[_OPENS]
         try:
-            # Of the runnable tasks, one is this one, which yields to the reader.
-            runnable = int(_read("/proc/loadavg").split()[3].partition(b"/")[0])
-            self._crowded = self._crowded + 1 if runnable - 1 > self._machine_cpus else 0
-            if starved or self._crowded >= _CROWDED_CHECKS:
-                self._rest(_REST_S[1] if starved else 2 * self._rest_s)
+            if now - self._checked_at >= _RECHECK_S and not self._is_of_use(now):
                 return False
-            self._rest_s = max(self._rest_s * 0.99, _REST_S[0])
-            return self._join(flags[_THREAD])
+            self._followed_at = now
+            return self._follow()
         except (OSError, IndexError):  # the thread has gone, or lives in another pid namespace
             return False
 
-    def _join(self, thread: int) -> bool:
-        fields = _read(f"/proc/{thread}/task/{thread}/stat").rpartition(b") ")[2].split()
+    def _is_of_use(self, now: float) -> bool:
+        if self._flags[_OPENS] == self._opens:
+            return False  # the reader has paused
+        starved = bool(self._checked_at) and now - self._checked_at > _STARVED_S
+        self._checked_at, self._opens = now, self._flags[_OPENS]
+        if self._load_fd < 0:
+            self._load_fd = os.open("/proc/loadavg", os.O_RDONLY)
+        # Of the runnable tasks, one is this one, which yields to the reader.
+        runnable = int(os.pread(self._load_fd, 128, 0).split()[3].partition(b"/")[0])
+        self._crowded = self._crowded + 1 if runnable - 1 > self._machine_cpus else 0
+        if starved or self._crowded >= _CROWDED_CHECKS:
+            self._leave()
+            self._rest_s = _REST_S[1] if starved else min(2 * self._rest_s, _REST_S[1])
+            time.sleep(self._rest_s)
+            return False
+        self._rest_s = max(self._rest_s * 0.99, _REST_S[0])
+        return True
+
+    def _follow(self) -> bool:
+        """Move to the reader's CPU, which the scheduler changes every few dozen files."""
+        if self._reader_fd < 0:
+            thread = self._flags[_THREAD]
+            self._reader_fd = os.open(f"/proc/{thread}/task/{thread}/stat", os.O_RDONLY)
+        fields = os.pread(self._reader_fd, 2048, 0).rpartition(b") ")[2].split()
         cpu = int(fields[_PROCESSOR_FIELD])
         if cpu != self._cpu and cpu in self._allowed:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
@@ -139,26 +150,11 @@ class Companion:
             self._cpu = cpu
         return cpu == self._cpu
 
-    def _rest(self, seconds: float) -> None:
-        dismiss(self._board)
-        self._leave()
-        self._rest_s = min(seconds, _REST_S[1])
-        time.sleep(self._rest_s)
-
     def _leave(self) -> None:
+        dismiss(self._board)
+        if self._reader_fd >= 0:
+            os.close(self._reader_fd)
         if self._cpu >= 0:
-            self._cpu = -1
             os.sched_setaffinity(0, self._allowed)
-
-
-def _summon(board: Board) -> None:
-    for bell in board.server_bells[COMPANION + 1 :]:
-        bell.ring()
-
-
-def _read(path: str) -> bytes:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(fd, 2048)
-    finally:
-        os.close(fd)
+        self._cpu = self._reader_fd = -1
+        self._followed_at = 0.0

@@ -60,14 +60,14 @@ class Server:
             self._resume()
         self._slots.attempts[self._slots.intake(self._number)] = 0
         fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self._handle
-        role = (
+        wait = (
             companion.Companion(self._board, poller)
             if self._number == companion.COMPANION
             else companion.Ordinary(self._board, self._number, poller)
-        )
+        ).wait
         while True:
             length[0] = 0
-            role.take_turn()
+            wait()
             try:
                 readv(fd, buffers)
             except OSError as error:
@@ -75,7 +75,6 @@ class Server:
                     return
                 if error.errno not in (errno.ENOENT, errno.EAGAIN):
                     raise
-                role.found_nothing()
                 continue
             try:
                 handle()
