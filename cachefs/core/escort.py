@@ -18,7 +18,8 @@ import numpy as np
 
 from cachefs.core.crew import Task
 from cachefs.core.hits import FED, MOST_FED_BYTES, QUEUED
-from cachefs.core.lookahead import LEAST_TTL_S, READER_PAUSE_S, readiness
+from cachefs.core.lookahead import READER_PAUSE_S, readiness
+from cachefs.core.tree import LEAST_TTL_S
 from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
 from cachefs.state.board import FEEDER_LANE, Count, Flag
 

@@ -176,7 +176,7 @@ class Fetcher:
         with tables.lock:
             stamp, rows, size = tables.node_stamp[node], tables.blocks(node), tables.sizes[node]
         for index, row in enumerate(rows):
-            block = range(index * tables.block_bytes, min((index + 1) * tables.block_bytes, size))
+            block = tables.block(index, size)
             yield block, self._content.read((stamp, row), block, block.start, block.stop)
 
     def _compare(self, node: int) -> None:
@@ -230,11 +230,10 @@ class Fetcher:
     def _locate(self, node: int, index: int) -> tuple[Key, range]:
         tables = self._tables
         with tables.lock:
-            start, size = index * tables.block_bytes, tables.sizes[node]
-            if tables.node_flags[node] & DIRTY or start >= size:
+            block = tables.block(index, tables.sizes[node])
+            if tables.node_flags[node] & DIRTY or not block:
                 raise Written
-            key = tables.ensure_stamp(node), tables.node_data[node] + index
-            return key, range(start, min(start + tables.block_bytes, size))
+            return (tables.ensure_stamp(node), tables.node_data[node] + index), block
 
     def _fetch(
         self, node: int, key: Key, block: range, demanded: bool, parcel: Parcel | None = None
@@ -313,10 +312,8 @@ class Fetcher:
         return self._shared.entry(path, attrs, block)
 
     def _lacking_entry(self, node: int, index: int) -> Entry | None:
-        start, size = index * self._tables.block_bytes, self._tables.sizes[node]
-        if start >= size or self.is_at_hand(node, index):
-            return None
-        return self._entry(node, range(start, min(start + self._tables.block_bytes, size)))
+        block = self._tables.block(index, self._tables.sizes[node])
+        return self._entry(node, block) if block and not self.is_at_hand(node, index) else None
 
     def _settle(self, node: int) -> None:
         tables = self._tables

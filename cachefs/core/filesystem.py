@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 from cachefs.core.handles import READER, new_handle
 from cachefs.core.hits import Found
 from cachefs.core.listings import Listing
-from cachefs.core.tree import stale
+from cachefs.core.tree import LONGEST_NAME_BYTES, stale
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.state.tables import DIRTY, NO_XATTRS, RETIRED
 
 if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
-_LONGEST_NAME_BYTES = 255
 _ACL = b"system.posix_acl_access"
 
 
@@ -31,7 +30,7 @@ class Filesystem:
 
     def lookup(self, parent: int, name: bytes) -> Found | None:
         tables, tree = self._tables, self._tree
-        if len(name) > _LONGEST_NAME_BYTES:
+        if len(name) > LONGEST_NAME_BYTES:
             raise OSError(errno.ENAMETOOLONG, "name too long")
         folder = tree.entry_of(parent)
         entry = tables.find(folder, name)

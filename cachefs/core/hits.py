@@ -108,14 +108,14 @@ class Hits:
         # The keeper clears the stamp before it changes either of the others.
         if not stamp or tables.node_stamp[node] != stamp:
             return None
-        stop, block_bytes = min(offset + size, length), tables.block_bytes
+        stop = min(offset + size, length)
         self.reader.rewind()
         while offset < stop:
-            row, start = first + offset // block_bytes, offset - offset % block_bytes
-            place = tables.place(row)
+            index = offset // tables.block_bytes
+            place = tables.place(first + index)
             if not place[0]:
                 return None
-            block = range(start, min(start + block_bytes, length))
+            block = tables.block(index, length)
             try:
                 parts += self.reader.read(place, stamp, block, offset, min(stop, block.stop))
             except (DamagedError, OSError):

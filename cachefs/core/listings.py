@@ -152,8 +152,8 @@ class Listings:
                     del self.unsaved[key]
 
     def _folders_among(self, entries: np.ndarray) -> list[int]:
-        modes = np.asarray(self._tables.modes)[np.asarray(self._tables.entry_node)[entries]]
-        return entries[modes & 0o170000 == stat.S_IFDIR].tolist()
+        kinds = self._tables.kinds(np.asarray(self._tables.entry_node)[entries])
+        return entries[kinds == stat.S_IFDIR].tolist()
 
     def _has_expired(self, node: int) -> bool:
         """The ttl of a listing from an earlier mount runs from its first use."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from cachefs.core.crew import Backlog
 from cachefs.core.paths import Paths
+from cachefs.core.tree import LEAST_TTL_S
 from cachefs.plan.plan import FOLLOWING, Plan
 from cachefs.state.tables import DIRTY, RETIRED, Tables
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from cachefs.core.assembly import Core
 
 READER_PAUSE_S = 2.0  # a reader that has been quiet for longer has stopped
-LEAST_TTL_S = 0.5  # under a shorter one, a check made ahead would expire before its use
 
 _SCAN_POSITIONS = 4096
 _BATCH_FILES = 64

@@ -6,7 +6,7 @@ import os
 import stat
 
 from cachefs.channel import below
-from cachefs.core.tree import Tree
+from cachefs.core.tree import LONGEST_NAME_BYTES, Tree
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import Origin
 from cachefs.origin.links import MOST_LINKS
@@ -15,7 +15,6 @@ from cachefs.state.tables import ROOT
 
 MISSING, OUTSIDE = 0, -1  # in place of an entry
 
-_LONGEST_NAME_BYTES = 255
 _MOST_REMEMBERED_FOLDERS = 1 << 16
 
 
@@ -43,7 +42,7 @@ class Paths:
                 folder = folders[folder_path] = self._register_folder(folder_path)
             if name in (b"", b"."):
                 entries.append(folder)
-            elif not folder or name == b".." or len(name) > _LONGEST_NAME_BYTES:
+            elif not folder or name == b".." or len(name) > LONGEST_NAME_BYTES:
                 entries.append(MISSING)
             else:
                 with tables.lock:
@@ -65,7 +64,7 @@ class Paths:
             path = tables.path(entry)
         return self.walk(path, since)
 
-    def walk(self, path: bytes, since: float | None = None, follow_last: bool = True) -> int:
+    def walk(self, path: bytes, since: float | None = None) -> int:
         """The entry at `path`, MISSING or OUTSIDE. Leaves no entry behind for a missing name."""
         tables, tree = self._tables, self._tree
         entry, names, links = ROOT, path.split(b"/")[::-1], 0
@@ -74,7 +73,7 @@ class Paths:
             if name in (b"", b"."):
                 continue
             is_folder = stat.S_ISDIR(tables.modes[tables.entry_node[entry]])
-            if not is_folder or len(name) > _LONGEST_NAME_BYTES or not self._may_search(entry):
+            if not is_folder or len(name) > LONGEST_NAME_BYTES or not self._may_search(entry):
                 return MISSING
             if name == b"..":
                 if entry == ROOT:
@@ -87,7 +86,7 @@ class Paths:
             node = tables.entry_node[child]
             if not node:
                 return MISSING
-            if not stat.S_ISLNK(tables.modes[node]) or not (names or follow_last):
+            if not stat.S_ISLNK(tables.modes[node]):
                 entry = child
                 continue
             links += 1
@@ -116,7 +115,7 @@ class Paths:
             return entry if entry > 0 and self._may_search(entry) else MISSING
         entry = ROOT
         for name in path.split(b"/"):
-            if name == b".." or len(name) > _LONGEST_NAME_BYTES:
+            if name == b".." or len(name) > LONGEST_NAME_BYTES:
                 return MISSING
             if name not in (b"", b"."):
                 with self._tables.lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import stat
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ def status(core: Core, caller: Caller | None = None) -> dict[str, Any]:
     opens = {tier: max(board.total(counter), 0) for tier, counter in _TIERS.items()}
     nodes = tables.counts[NODES]
     current = np.asarray(tables.node_flags)[:nodes] & RETIRED == 0
-    is_file = current & (np.asarray(tables.modes)[:nodes] & 0o170000 == 0o100000)
+    is_file = current & (tables.kinds(slice(nodes)) == stat.S_IFREG)
     stored = tables.used(tables.block_segment, BLOCKS) != 0
     cached = (np.asarray(tables.sizes)[:nodes] == 0) & (np.asarray(tables.node_stamp)[:nodes] != 0)
     owners = np.asarray(tables.block_node)[: len(stored)][stored]

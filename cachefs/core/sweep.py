@@ -20,13 +20,12 @@ import numpy as np
 
 from cachefs.core.crew import Crew, Task
 from cachefs.core.listings import DT_REG, Listings
-from cachefs.core.tree import Tree
+from cachefs.core.tree import LEAST_TTL_S, Tree
 from cachefs.state.mount import MountState
 
 _WAITS_TO_START = 3
 _CHECKS_PER_WAIT = 64
 _NAMES_PER_WAIT = 4096  # looked at, to find those
-_LEAST_TTL_S = 1.0  # below this a check would expire before its use
 _MOST_FOLDERS = 1 << 16
 
 
@@ -47,7 +46,7 @@ class Sweep:
     def note_wait(self, entry: int) -> None:
         """A reader had to wait for the origin to check this entry."""
         tables, now = self._tables, time.monotonic()
-        if self._ttl_s < _LEAST_TTL_S or not stat.S_ISREG(tables.modes[tables.entry_node[entry]]):
+        if self._ttl_s <= LEAST_TTL_S or not stat.S_ISREG(tables.modes[tables.entry_node[entry]]):
             return
         folder = tables.entry_parent[entry]
         progress = self._folders.get(folder)
@@ -76,8 +75,8 @@ class Sweep:
         if listing := self._listings.cached(tables.entry_node[folder]):
             return (name for name, _, kind in listing if kind == DT_REG)
         children = tables.children(folder)
-        modes = np.asarray(tables.modes)[np.asarray(tables.entry_node)[children]]
-        return (tables.name(entry) for entry in children[modes & 0o170000 == stat.S_IFREG])
+        kinds = tables.kinds(np.asarray(tables.entry_node)[children])
+        return (tables.name(entry) for entry in children[kinds == stat.S_IFREG])
 
     def _check(self, folder: int, name: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -22,6 +22,9 @@ from cachefs.origin.folder import Descriptor, Origin
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, NO_XATTRS, RACY, RETIRED, ROOT, UNSURE
 
+LONGEST_NAME_BYTES = 255
+LEAST_TTL_S = 0.5  # under a shorter one, a check made ahead would expire before its use
+
 _FINE_TICK_NS = 12_000_000  # the kernel's clock for timestamps moves at least every 10 ms
 _COARSE_TICK_NS = 2_000_000_000
 _RECENT_NS = 5_000_000_000

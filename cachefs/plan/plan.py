@@ -82,16 +82,16 @@ class Plan:
         keys.sort()
         self._keys = keys.data
 
-    def positions(self, file: int, start: int = 0) -> Iterator[int]:
-        """Where `file` is listed, from `start` on."""
+    def positions(self, file: int) -> Iterator[int]:
+        """Where `file` is listed."""
         keys = self._keys
-        for place in range(bisect_left(keys, file << 32 | start), len(keys)):
+        for place in range(bisect_left(keys, file << 32), len(keys)):
             if keys[place] >> 32 != file:
                 return
             yield keys[place] & 0xFFFFFFFF
 
     def find(self, file: int, start: int = 0) -> int:
-        """The first such position, or -1."""
+        """The first such position from `start` on, or -1."""
         keys = self._keys
         place = bisect_left(keys, file << 32 | start)
         return keys[place] & 0xFFFFFFFF if place < len(keys) and keys[place] >> 32 == file else -1

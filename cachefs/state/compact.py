@@ -6,6 +6,8 @@ stored content is known by its stamp.
 
 from __future__ import annotations
 
+import stat
+
 import numpy as np
 
 from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, TEXT, Tables
@@ -36,7 +38,7 @@ def compact(tables: Tables, plans: list[np.ndarray]) -> bool:
         return False
 
     new = {kind: ((np.cumsum(rows) - 1) * rows).astype(np.uint32) for kind, rows in keep.items()}
-    is_link = np.asarray(tables.modes)[: len(live)] & 0o170000 == 0o120000
+    is_link = tables.kinds(slice(len(live))) == stat.S_IFLNK
     data = used(tables.node_data, NODES)
     data[~is_link] = new[BLOCKS][data[~is_link]]
     names = used(tables.entry_name, ENTRIES)

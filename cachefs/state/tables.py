@@ -197,6 +197,10 @@ class Tables:
         # Not pack_into, which first zeroes what another process may be reading.
         self.node_attrs[node * ATTRS.size : (node + 1) * ATTRS.size] = ATTRS.pack(*attrs)
 
+    def kinds(self, nodes: np.ndarray | slice) -> np.ndarray:
+        """For each node, what `stat.S_IFMT` would say."""
+        return np.asarray(self.modes)[nodes] & 0o170000
+
     def add_node(self, entry: int, attrs: Attrs) -> int:
         node = self._take(NODES, 1, self.node_entry)
         self.set_attrs(node, attrs)
@@ -228,6 +232,11 @@ class Tables:
         first = self.node_data[node]
         count = self.block_count(self.sizes[node]) if self.node_stamp[node] else 0
         return range(first, first + count)
+
+    def block(self, index: int, size: int) -> range:
+        """The bytes of a file of `size` that lie in its block `index`; none beyond its end."""
+        start = index * self.block_bytes
+        return range(start, min(start + self.block_bytes, size))
 
     def place(self, row: int) -> tuple[int, int, int]:
         return self.block_segment[row], self.block_offset[row], self.block_length[row]
