@@ -34,6 +34,7 @@ class _Progress:
     began_at: float
     waits: int = 0
     names: Iterator[bytes] | None = None
+    is_done: bool = False
 
 
 class Sweep:
@@ -55,14 +56,16 @@ class Sweep:
                 self._folders.clear()
             progress = self._folders[folder] = _Progress(now)
         progress.waits += 1
-        if progress.waits >= _WAITS_TO_START:
+        if progress.waits >= _WAITS_TO_START and not progress.is_done:
             self._crew.submit([functools.partial(self._advance, folder, progress)], urgent=False)
 
     def _advance(self, folder: int, progress: _Progress) -> None:
         tables, tree = self._tables, self._tree
         with self._lock, contextlib.suppress(OSError):
             progress.names = progress.names or self._names(folder)
-            names = itertools.islice(progress.names, _NAMES_PER_WAIT)
+            first = list(itertools.islice(progress.names, 1))
+            progress.is_done = not first
+            names = itertools.chain(first, itertools.islice(progress.names, _NAMES_PER_WAIT))
             due = (name for name in names if not tree.is_fresh(tables.find(folder, name)))
             tasks: list[Task] = [
                 functools.partial(self._check, folder, name)
