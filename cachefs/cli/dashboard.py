@@ -71,11 +71,12 @@ def graph(values: Sequence[float], columns: int, levels: str, ceiling: float = 0
 
 
 def draw(history: History, columns: int, rows: int | None, ascii_only: bool) -> Text:
-    """The whole view. If there are too few `rows`, plans give way; warnings never do."""
+    """The whole view. If there are too few `rows`, plans and rates give way; warnings never do."""
     painter = _Painter(history, columns, ascii_only)
     top, notes = [*painter.summary(), *painter.traffic()], list(painter.notes())
     room = len(history.status["plans"]) if rows is None else rows - len(top) - len(notes) - 2
-    return Text("\n", no_wrap=True, overflow="crop").join([*top, *painter.plans(room), *notes])
+    lines = [*top, *painter.plans(room)][: None if rows is None else max(rows - len(notes), 0)]
+    return Text("\n", no_wrap=True, overflow="crop").join([*lines, *notes])
 
 
 class _Painter:

@@ -33,7 +33,7 @@ _SCRATCH_FILES = 32
 
 
 class Dataset(NamedTuple):
-    paths: list[str]  # a shuffled sample
+    paths: dict[str, float]  # a shuffled sample, each with how many files it stands for
     files: int
     complete: bool  # every folder was listed, so `files` is a count and not an estimate
 
@@ -65,19 +65,23 @@ def find_files(root: str, budget_s: float = _WALK_S) -> Dataset:
     deadline = time.monotonic() + budget_s
     top = _Folder(root)
     whole = top.scan(deadline)
-    paths = list(top.sample)
-    while top.unfinished and time.monotonic() < deadline:
+    paths, refusal = dict(top.sample), None
+    while top.unfinished and (not paths or time.monotonic() < deadline):
         trail = [top]
         while trail[-1].listed:
             trail.append(trail[-1].pick())
-        with contextlib.suppress(OSError):
+        try:
             whole &= trail[-1].scan(deadline)
-        paths += trail[-1].sample
+        except OSError as error:
+            whole, refusal = False, error
+        paths |= trail[-1].sample
         while len(trail) > 1 and not trail[-1].unfinished:
             trail.pop()
             trail[-1].finish_picked()
-    paths = random.sample(paths, min(len(paths), 2 * _MAX_READS))
-    return Dataset(paths, round(top.estimate()), whole and not top.unfinished)
+    if refusal and not paths:
+        raise refusal
+    chosen = random.sample(list(paths.items()), min(len(paths), 2 * _MAX_READS))
+    return Dataset(dict(chosen), round(top.estimate()), whole and not top.unfinished)
 
 
 class _Folder:
@@ -85,7 +89,7 @@ class _Folder:
         self.path = path
         self.listed = False
         self.files = 0
-        self.sample: list[str] = []
+        self.sample: dict[str, float] = {}
         self.children: list[_Folder] = []
         self.unfinished: list[_Folder] = []  # children with something still to list
 
@@ -104,7 +108,8 @@ class _Folder:
                     in_time = False
                     break
         self.files, self.unfinished = len(files), self.children.copy()
-        self.sample = random.sample(files, min(len(files), 2 * _MAX_READS))
+        chosen = random.sample(files, min(len(files), 2 * _MAX_READS))
+        self.sample = {path: len(files) / len(chosen) for path in chosen}
         return in_time
 
     def pick(self) -> _Folder:
@@ -124,13 +129,14 @@ class _Folder:
 def sample_origin(root: str) -> OriginSample | None:
     """None if it holds no file. Raises OSError if it cannot be listed, or no file can be read."""
     dataset = find_files(root)
-    if not dataset.paths:
+    paths = list(dataset.paths)
+    if not paths:
         return None
     errors: list[OSError] = []
-    half = (len(dataset.paths) + 1) // 2  # different files for each step: the server caches too
-    alone = _read_until(_enough(dataset.paths[:half]), time.monotonic() + _SINGLE_READER_S, errors)
+    half = (len(paths) + 1) // 2  # different files for each step: the server caches too
+    alone = _read_until(_enough(paths[:half]), time.monotonic() + _SINGLE_READER_S, errors)
     started = time.monotonic()
-    queue = _enough(dataset.paths[half:] or dataset.paths)
+    queue = _enough(paths[half:] or paths)
     with ThreadPoolExecutor(PARALLEL_READERS) as pool:
         readers = [
             pool.submit(_read_until, queue, started + _PARALLEL_S, errors)
@@ -144,10 +150,12 @@ def sample_origin(root: str) -> OriginSample | None:
     latencies = sorted(read.seconds for read in alone or together)
     largest = max(reads, key=lambda read: read.file_bytes)
     sizes = {read.path: read.file_bytes for read in reads}
+    weights = {path: dataset.paths[path] for path in sizes}
+    mean_bytes = sum(sizes[path] * weights[path] for path in sizes) / sum(weights.values())
     return OriginSample(
         files=dataset.files,
         complete=dataset.complete,
-        total_bytes=round(statistics.fmean(sizes.values()) * dataset.files),
+        total_bytes=round(mean_bytes * dataset.files),
         read_sizes=[read.read_bytes for read in reads],
         unreadable=len({error.filename for error in errors}),
         latency_s=statistics.median(latencies),

@@ -12,6 +12,7 @@ import logging
 import socket
 import socketserver
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,6 +90,7 @@ def serve(listener: socket.socket, status: Callable[[], dict[str, Any]]) -> None
 class StatusCollector:
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = status
+        self._most_opens: Counter[str] = Counter()
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
@@ -97,7 +99,9 @@ class StatusCollector:
         }
         yield _family("info", "Which mount this is.", [(identity, 1)])
         yield from _tabled(_MOUNT_METRICS, [({}, status)])
-        opens = [({"tier": tier}, count) for tier, count in status["opens_by_tier"].items()]
+        # An open from RAM is taken back if its pages prove gone. A fall would read as a reset.
+        self._most_opens |= Counter(status["opens_by_tier"])
+        opens = [({"tier": tier}, self._most_opens[tier]) for tier in status["opens_by_tier"]]
         yield _family("opens_total", "Opens for reading, by the tier that had the file.", opens)
         errors = [({"kind": kind}, count) for kind, count in status["errors"].items()]
         yield _family("errors_total", "Errors, by kind.", errors)

@@ -118,6 +118,37 @@ def test_a_small_tree_is_counted_and_a_large_one_estimated(dataset, monkeypatch)
     assert (part.files, part.complete, len(part.paths)) == (120, False, 40)
 
 
+def test_a_few_large_files_do_not_stand_for_many_small_ones(dataset, monkeypatch):
+    monkeypatch.setattr(sample, "_MAX_READS", 5)
+    (dataset / "annotations.json").write_bytes(bytes(1_000_000))
+    for folder in list(dataset.glob("class[1-5]")):
+        for file in folder.iterdir():
+            file.rename(dataset / "class0" / file.name)
+    sizes = {sample.sample_origin(str(dataset)).total_bytes for _ in range(20)}
+    # Ten of the eleven sampled files are read, so the large one is sometimes left out.
+    assert 1_200_000 <= min(sizes) <= max(sizes) <= 2_400_000
+
+
+def test_a_top_folder_that_takes_all_the_time_still_yields_files(dataset):
+    assert sample.find_files(str(dataset), budget_s=0).paths
+
+
+def test_folders_that_cannot_be_listed_are_owned_up_to(dataset, monkeypatch):
+    scandir, closed = os.scandir, ["class0"]
+
+    def guarded(path):
+        if any(name in str(path) for name in closed):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", guarded)
+        assert not sample.find_files(str(dataset)).complete
+        closed.append("/class")
+        with pytest.raises(PermissionError):
+            sample.find_files(str(dataset))
+
+
 def test_the_verdict_follows_the_figures():
     verdict = judge("/nas/my set", NAS, MACHINE, [])
     assert verdict.helps and verdict.gain == pytest.approx(40) and len(verdict.reasons) == 1

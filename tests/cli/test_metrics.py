@@ -48,6 +48,13 @@ def test_each_scrape_is_fresh_and_a_silent_client_blocks_nobody():
         assert [scrape(address)["cachefs_origin_read_bytes_total",] for _ in "ab"] == [5, 8]
 
 
+def test_an_open_that_is_taken_back_does_not_look_like_a_restart():
+    counts = iter([5, 4, 6])
+    collector = metrics.StatusCollector(lambda: a_status(opens_by_tier={"ram": next(counts)}))
+    scrapes = [samples_in(generate_latest(collector).decode()) for _ in range(3)]
+    assert [samples["cachefs_opens_total", "ram"] for samples in scrapes] == [5, 5, 6]
+
+
 def test_a_taken_port_is_refused_with_the_remedy():
     with (
         metrics.listen(("127.0.0.1", 0)) as taken,

@@ -100,6 +100,13 @@ def test_a_crowded_top_fits_the_screen_and_keeps_its_warnings():
         assert any(part in line for line in lines)
 
 
+@pytest.mark.parametrize("rows", [3, 8, 14])
+def test_a_short_top_keeps_its_warnings(rows):
+    lines = draw(two_seconds_later(warnings=["disk full"]), 80, rows, False).plain.split("\n")
+    assert len(lines) <= rows
+    assert "disk full" in lines[-1]
+
+
 @pytest.mark.parametrize("columns", [1, 20, 32, 45, 200])
 def test_top_draws_at_any_width(columns):
     lines = picture(two_seconds_later(warnings=["w" * 300]), columns).splitlines()
