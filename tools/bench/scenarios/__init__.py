@@ -51,8 +51,8 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "indexes": indexes.large,
     "walk": scale.walk,
     "crowd": scale.crowd,
-    "scale-folders": partial(scale.growth, folders=1000),
-    "scale-flat": partial(scale.growth, folders=1),
+    "scale-folders": partial(scale.growth, flat=False),
+    "scale-flat": partial(scale.growth, flat=True),
 }
 BY_DEFAULT = [name for name in SCENARIOS if name != "dlio"]
 

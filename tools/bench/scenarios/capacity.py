@@ -57,17 +57,18 @@ def planned_epochs(
     Each epoch's order is announced before the one before it starts, as a job script would.
     """
     system.announce(dataset.paths(shuffled(dataset.count, 0)))
+    billed = 0  # all that was fetched is some epoch's, also in the pause before it
     for epoch in itertools.count():
         order = shuffled(dataset.count, epoch)
-        before = origin.counters()["read_bytes"]
         system.announce(dataset.paths(shuffled(dataset.count, epoch + 1)), wait=False)
         if epoch >= SETTLING_EPOCHS:
             order = order[: len(order) // 4] if system.name == ORIGIN else order
             run = train(file_loader(system, dataset), order, system.chill, loaders, batch, step_s)
-            fetched = origin.counters()["read_bytes"] - before
-            yield run, fetched / (len(order) * dataset.file_bytes)
+            before, billed = billed, origin.counters()["read_bytes"]
+            yield run, (billed - before) / (len(order) * dataset.file_bytes)
         elif system.name in CACHES:
             read_epoch(system, dataset, order, IDLE_READERS)
+            billed = origin.counters()["read_bytes"]
 
 
 def look_ahead(lab: Lab) -> Table:

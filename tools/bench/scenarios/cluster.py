@@ -95,8 +95,8 @@ def local_hit(lab: Lab) -> Table:
     ]
     for _, mount in mounts:
         mount.fill(dataset.paths(range(dataset.count)))
-    for repeat, _ in lab.rounds([DIRECT]):
-        for row, mount in mounts:
+    for repeat in range(4 * lab.settings.repeats):  # the tolerance is smaller than the noise
+        for row, mount in mounts[:: -1 if repeat % 2 else 1]:
             row.add(DIRECT, read_epoch(mount, dataset, shuffled(dataset.count, repeat)).wait_us)
     table.row("With / without", at_most=(1.05,)).add_ratios(on, off)
     return table

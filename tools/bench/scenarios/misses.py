@@ -95,7 +95,8 @@ def headers(lab: Lab) -> Table:
     dataset = Files(lab.scaled(400), 110_000)
     table = Table(
         f"One reader takes the first 4 KiB of each of {dataset.count:,} files of 110 kB, in name "
-        "order, from a 2 ms origin on a 1 Gbit/s link, through an empty cache."
+        "order, from a 2 ms origin on a 1 Gbit/s link, through an empty cache. Python's buffer and "
+        "the kernel's read-ahead make that 16 KiB on the origin, and the whole file on cachefs."
     )
     took = table.row("Scan, s", ORIGIN, at_most=(1.25,))
     origin = lab.origin(lab.in_ram(dataset), bandwidth=GIGABIT_BYTES_PER_S)

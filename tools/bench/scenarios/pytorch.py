@@ -27,7 +27,7 @@ def script(lab: Lab, ranks: int) -> Table:
     table = Table(
         f"{loader} decodes {dataset.count:,} JPEG files of 110 kB from a 3 ms origin, cache 40%. "
         "Two workers in all feed a step of 80 ms with batches of 32. The second epoch; the origin, "
-        "which has no state, runs only one."
+        "which has no state, runs only one. The SSD has the script alone in every row."
     )
     hooked = table.row("Epoch under `cachefs run`, s", SSD, at_most=(1.1,))
     hooked_first = table.row("Its first step, ms", SSD)

@@ -15,22 +15,24 @@ from tools.bench.systems import DIRECT, ENGINES, ORIGIN, SSD
 
 SMALL_FILES, LARGE_FILES = 128_000, 1_280_000
 FILE_BYTES = 1000
+PER_FOLDER = 1280
 CROWD = 256
 IDLE_S = 5
 
 
-def growth(lab: Lab, folders: int) -> Table:
+def growth(lab: Lab, flat: bool) -> Table:
     """From 128,000 files to 1.28 million. Takes several minutes."""
     counts = [lab.scaled(lab.scaled(count)) for count in (SMALL_FILES, LARGE_FILES)]
+    layout = "one folder" if flat else f"folders of {PER_FOLDER:,}"
     table = Table(
-        f"{counts[0]:,} and {counts[1]:,} files of 1 kB in {folders:,} "
-        f"folder{'s' * (folders > 1)}, on an origin in RAM. The list is shuffled; four idle "
-        f"readers take its first {counts[0]:,} files."
+        f"{counts[0]:,} and {counts[1]:,} files of 1 kB in {layout}, on an origin in RAM. The list "
+        f"is shuffled; four idle readers take its first {counts[0]:,} files."
     )
     if not lab.chosen([DIRECT]):
         return table
     small, large = (
-        _at_size(lab, Files(count, FILE_BYTES, -(-count // folders)), counts[0]) for count in counts
+        _at_size(lab, Files(count, FILE_BYTES, count if flat else PER_FOLDER), counts[0])
+        for count in counts
     )
     for step in ("`warm`", "Walk", "Epoch"):
         table.row(f"{step}, µs per file, {counts[0]:,}").add(DIRECT, small[step])
