@@ -6,6 +6,7 @@ import struct
 from typing import NamedTuple
 
 ATTRS = struct.Struct("<QQQqqqIIIII4x")
+PREFERRED_IO_BYTES = 128 << 10  # every file's `st_blksize`: what stdio and Python read at a time
 
 
 class Attrs(NamedTuple):

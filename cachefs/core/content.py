@@ -203,4 +203,4 @@ class Content:
         with tables.lock:
             if tables.node_stamp[tables.block_node[row]] != stamp:
                 return 0, 0, 0
-            return tables.block_segment[row], tables.block_offset[row], tables.block_length[row]
+            return tables.place(row)

@@ -77,7 +77,7 @@ class Filesystem:
         raise stale()
 
     def readlink(self, node: int) -> bytes:
-        return self._tables.text_at(self._tables.node_data[node])
+        return self._tables.link_target(node)
 
     def open(self, node: int, flags: int, caller: Caller) -> int:
         try:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from time import monotonic, sleep
 
 from cachefs.attrs import ATTRS
-from cachefs.state.board import EVENT, TRAIL_EVENTS, Count, Flag
+from cachefs.state.board import Count, Flag, TrailWriter
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, HELD, RETIRED
 from cachefs.store.reader import BlockReader
@@ -30,7 +30,6 @@ _RAM_OPENS, _SSD_OPENS, _SSD_BYTES = (
     int(Count.SSD_OPENS),
     int(Count.SSD_BYTES),
 )
-_TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
 _FEEDING = int(Flag.FEEDING)
 _FEEDER_POLL_S, _FEEDER_PATIENCE_S = 0.00002, 0.1
 
@@ -39,7 +38,7 @@ class Hits:
     def __init__(self, state: MountState, lane: int) -> None:
         self._tables, self._board = tables, board = state.tables, state.board
         self._opens, self._counters = tables.opens[lane], board.counters[lane]
-        self._trail, self._trail_end = board.trails[lane], board.trail_ends[lane]
+        self.note = TrailWriter(board, lane).note
         self._sizes = tables.sizes
         self._last_block = 0
         self.reader = block_reader(state)
@@ -126,17 +125,6 @@ class Hits:
 
     def count_open(self, node: int, change: int) -> None:
         self._opens[node] = (self._opens[node] + change) & 0xFFFF
-
-    def note(self, node: int, block: int, pid: int, uid: int) -> None:
-        """Leave a trail of an open (`block` 0) or a read, for the policy and the plans."""
-        end = self._trail_end[0]
-        EVENT.pack_into(
-            self._trail, end % TRAIL_EVENTS * EVENT.size, node, block, pid, uid, monotonic()
-        )
-        self._trail_end[0] = end + 1
-        if self._board.flags[_TRAIL_UNWATCHED]:
-            self._board.flags[_TRAIL_UNWATCHED] = 0
-            self._board.trail_bell.ring()
 
     def _fresh(self, entry: int) -> Found | None:
         tables = self._tables

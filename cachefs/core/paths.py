@@ -92,7 +92,7 @@ class Paths:
             links += 1
             if links > MOST_LINKS:
                 return MISSING
-            target = tables.text_at(tables.node_data[node])
+            target = tables.link_target(node)
             if target.startswith(b"/"):  # the kernel takes it as it stands, even into the origin
                 inside = below(os.fsdecode(target), self._mountpoint)
                 if inside is None:

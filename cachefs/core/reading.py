@@ -11,13 +11,12 @@ from cachefs.core.content import Content
 from cachefs.core.crew import Crew, Task
 from cachefs.core.fetch import Fetcher, Written
 from cachefs.core.handles import Handles
-from cachefs.core.hits import Hits
 from cachefs.core.space import Space
 from cachefs.core.tree import stale
 from cachefs.origin.folder import TRANSIENT, Origin
 from cachefs.plan.policy import PROBATION_SHARE
 from cachefs.plan.scans import Scans
-from cachefs.state.board import KEEPER_LANE, Count
+from cachefs.state.board import KEEPER_LANE, Count, TrailWriter
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, RETIRED
 
@@ -39,7 +38,7 @@ class Reading:
         self._fetcher, self._handles, self._crew = fetcher, handles, crew
         self._content, self._space = content, space
         self._immutable = state.config.ttl_s == math.inf
-        self._trail = Hits(state, KEEPER_LANE)
+        self._trail = TrailWriter(state.board, KEEPER_LANE)
         self._scans = Scans(lambda node: state.tables.open_count(node) != 0)
         self._queued: set[tuple[int, int]] = set()
 

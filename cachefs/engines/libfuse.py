@@ -17,7 +17,7 @@ from collections import Counter
 from typing import Any
 
 from cachefs import channel
-from cachefs.attrs import Attrs
+from cachefs.attrs import PREFERRED_IO_BYTES, Attrs
 from cachefs.config import MountConfig
 from cachefs.core.assembly import Core
 from cachefs.core.handles import READER, new_handle
@@ -166,7 +166,7 @@ class _Operations:
         fields = {
             f"st_{name.removesuffix('_ns')}": value for name, value in attrs._asdict().items()
         }
-        return {**fields, "st_blksize": 128 << 10}
+        return {**fields, "st_blksize": PREFERRED_IO_BYTES}
 
     def readlink(self, path: str) -> str:
         return self._files.readlink(self._still(stat.S_IFLNK, path)).decode(_ENCODING)
@@ -313,7 +313,10 @@ class _Operations:
             raise OSError(errno.ENOENT, "unlinked")
         if path == "/":
             return self._files.getattr(ROOT)
-        found = self._files.lookup(*self._split(path))
+        return self._child(*self._split(path))
+
+    def _child(self, parent: int, name: bytes) -> Found:
+        found = self._files.lookup(parent, name)
         if found is None:
             raise OSError(errno.ENOENT, "no such file")
         return found
@@ -332,12 +335,15 @@ class _Operations:
         return node
 
     def _split(self, path: str) -> tuple[int, bytes]:
-        folder, _, name = path.rpartition("/")
-        parent = self._node(folder or "/")
-        if not stat.S_ISDIR(self._tables.modes[parent]):
-            raise OSError(errno.ENOTDIR, "not a folder")
-        self._files.require_acl(parent, _caller(), to_search=True)
-        return parent, name.encode(_ENCODING)
+        *folders, name = path[1:].encode(_ENCODING).split(b"/")
+        parent, caller = ROOT, _caller()
+        for folder in folders:
+            self._files.require_acl(parent, caller, to_search=True)
+            parent = self._child(parent, folder)[0]
+            if not stat.S_ISDIR(self._tables.modes[parent]):
+                raise OSError(errno.ENOTDIR, "not a folder")
+        self._files.require_acl(parent, caller, to_search=True)
+        return parent, name
 
 
 def _caller() -> Caller:

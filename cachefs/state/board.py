@@ -9,6 +9,7 @@ import enum
 import os
 import select
 import struct
+from time import monotonic
 
 import numpy as np
 
@@ -63,6 +64,7 @@ EVENT_DTYPE = np.dtype(
     [("node", "<u4"), ("block", "<u4"), ("pid", "<u4"), ("uid", "<u4"), ("time", "<f8")]
 )
 TRAIL_EVENTS = 1 << 15  # a second's worth for a busy server
+_TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
 _MOST_WATCHES = 1 << 24
 _PRIMED_AT_ONCE = 64
 
@@ -104,6 +106,22 @@ class Board:
 
     def total(self, counter: Count) -> int:
         return sum(lane[counter] for lane in self.counters)
+
+
+class TrailWriter:
+    def __init__(self, board: Board, lane: int) -> None:
+        self._events, self._end = board.trails[lane], board.trail_ends[lane]
+        self._flags, self._bell = board.flags, board.trail_bell
+
+    def note(self, node: int, block: int, pid: int, uid: int) -> None:
+        """Leave a trail of an open (`block` 0) or a read, for the policy and the plans."""
+        end = self._end[0]
+        place = end % TRAIL_EVENTS * EVENT.size
+        EVENT.pack_into(self._events, place, node, block, pid, uid, monotonic())
+        self._end[0] = end + 1
+        if self._flags[_TRAIL_UNWATCHED]:
+            self._flags[_TRAIL_UNWATCHED] = 0
+            self._bell.ring()
 
 
 class TrailReader:

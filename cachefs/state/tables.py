@@ -201,6 +201,9 @@ class Tables:
         """For each node, what `stat.S_IFMT` would say."""
         return np.asarray(self.modes)[nodes] & 0o170000
 
+    def link_target(self, node: int) -> bytes:
+        return self.text_at(self.node_data[node])
+
     def add_node(self, entry: int, attrs: Attrs) -> int:
         node = self._take(NODES, 1, self.node_entry)
         self.set_attrs(node, attrs)

@@ -35,8 +35,8 @@ class ReadBatch:
 
     def start(self, places: list[Place]) -> int:
         """Begin to read the first few records. Returns how many it has dealt with."""
-        self._reads = reads = []
-        filled = 0
+        reads, filled = self._reads, 0
+        reads.clear()
         with contextlib.suppress(OSError):
             for place in places[: min(MOST_READS, self._reader.most_descriptors)]:
                 segment, offset, length = place

@@ -92,6 +92,13 @@ def test_awkward_names_are_read_warmed_and_hit_under_lc_all_c(
     assert slow.counters()["read_bytes"] == 0
 
 
+def test_a_path_of_hundreds_of_folders(data, mount, engine):
+    deep = "d/" * 400 + "f"
+    (data / deep).parent.mkdir(parents=True)
+    (data / deep).write_bytes(b"bottom")
+    assert mount(data, "--engine", engine).read(deep) == b"bottom"
+
+
 def test_a_list_of_500_good_and_3_missing_paths(remote):
     files = make_files(remote.data, 500, 200)
     names = [*files, "c0/absent", "absent/too", "c1/000001.bin/below"]

@@ -2,8 +2,16 @@
 
 import os
 import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pytest
+
+from cachefs import linux
 from tests.harness import eventually, make_files
+
+MS_REMOUNT = 32
 
 
 def read_at_the_feeders_pace(fast, files, order):
@@ -26,8 +34,23 @@ def test_pages_that_are_still_in_ram_are_not_fed_again(data, mount):
     assert status["fed_bytes"] <= 104 * 10_000
 
 
-def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount):
-    files, fast = make_files(data, 20, 100), mount(data)
+def test_files_are_fed_again_after_the_kernel_has_dropped_their_inodes(data, mount):
+    files, fast = make_files(data, 200, (1, 150_000), folders=2), mount(data)
+    order = list(files)
+    for epoch in range(3):
+        random.Random(epoch).shuffle(order)
+        fast.warm(order)
+        linux.mount(b"", os.fsencode(fast.path), b"", MS_REMOUNT, b"")  # drops unused names
+        before = fast.status()
+        assert [fast.read(name) for name in order[:4]] == [files[name] for name in order[:4]]
+        due = before["fed_bytes"] + sum(len(files[name]) for name in order[4:])
+        eventually(lambda due=due: fast.status()["fed_bytes"] >= due)
+        assert {name: fast.read(name) for name in order[4:]} == {n: files[n] for n in order[4:]}
+        assert fast.status()["opens_by_tier"]["ram"] >= before["opens_by_tier"]["ram"] + 196
+
+
+def join_companion(fast, files):
+    """Reads as a lone reader until the companion has come, and returns its pid."""
     companion, everywhere = fast.pids_of("server")[0], os.sched_getaffinity(0)
     own_cpu = {max(everywhere)}
 
@@ -41,7 +64,30 @@ def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount)
         eventually(has_joined, 60)
     finally:
         os.sched_setaffinity(0, everywhere)
-    eventually(lambda: os.sched_getaffinity(companion) == everywhere)
+    return companion
+
+
+def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount):
+    files, fast = make_files(data, 20, 100), mount(data)
+    companion = join_companion(fast, files)
+    eventually(lambda: os.sched_getaffinity(companion) == os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize("by_another_thread", [False, True])
+def test_the_other_servers_step_in_for_a_companion_that_stalls(data, mount, by_another_thread):
+    files, fast = make_files(data, 20, 100), mount(data)
+    companion = join_companion(fast, files)
+
+    def read_all():
+        return {name: fast.read(name) for name in files}
+
+    os.kill(companion, signal.SIGSTOP)
+    try:
+        eventually(lambda: ") T " in Path(f"/proc/{companion}/stat").read_text())
+        with ThreadPoolExecutor(1) as other:
+            assert (other.submit(read_all).result() if by_another_thread else read_all()) == files
+    finally:
+        os.kill(companion, signal.SIGCONT)
 
 
 def test_feeding_leaves_listings_and_deleted_names_as_they_are(data, mount):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from cachefs.store.batch import ReadBatch
 from cachefs.store.environment import open_environment
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Codec, DamagedError
@@ -111,3 +112,21 @@ def test_a_survey_counts_segments_and_nothing_else(store, tmp_path):
     later = Segments(store.folder, int)
     later.survey()
     assert later.files == store.segments.files
+
+
+def test_two_batches_in_flight_give_each_record_whole_or_not_at_all(store):
+    store.add(LENGTHS * 10)
+    cut = store.add([50_000], segment_bytes=0)
+    os.truncate(segment_path(store.folder, cut), store.places[-1][1] + 100)
+    reader = BlockReader(store.folder, 1 << 20, 64)
+    batches, places, whole = [ReadBatch(reader), ReadBatch(reader)], list(store.places), []
+    while places:
+        for batch in batches:
+            del places[: batch.start(places)]
+        for batch in batches:
+            batch.finish()
+            for place, record in reader.preloaded.items():
+                whole.append(stamp := store.places.index(place))
+                assert record == Codec().encode(store.blocks[stamp], stamp, 0)
+    reader.close_files()
+    assert sorted(whole) == list(range(10 * len(LENGTHS)))

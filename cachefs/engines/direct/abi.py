@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from struct import Struct
 
+from cachefs.attrs import PREFERRED_IO_BYTES
 from cachefs.core.hits import Found
 
 MAJOR, MINOR = 7, 31
@@ -54,7 +55,6 @@ REQUEST_BYTES = MAX_WRITE_BYTES + 4096
 
 _NS = 1_000_000_000
 _LONGEST_VALID_S = 1e9
-_PREFERRED_IO_BYTES = 128 << 10  # what stdio and Python then read at a time
 
 
 def entry_out(found: Found) -> bytes:
@@ -76,5 +76,5 @@ def _attr(attrs: tuple[int, ...]) -> tuple[int, ...]:
     ino, size, blocks, atime, mtime, ctime, mode, nlink, uid, gid, rdev = attrs
     return (
         ino, size, blocks, atime // _NS, mtime // _NS, ctime // _NS,
-        atime % _NS, mtime % _NS, ctime % _NS, mode, nlink, uid, gid, rdev, _PREFERRED_IO_BYTES,
+        atime % _NS, mtime % _NS, ctime % _NS, mode, nlink, uid, gid, rdev, PREFERRED_IO_BYTES,
     )  # fmt: skip

@@ -135,7 +135,7 @@ class Server:
     ) -> tuple[bytes | None, int]:
         tables = self._tables
         if opcode == abi.READLINK:
-            return tables.text_at(tables.node_data[node]), 0
+            return tables.link_target(node), 0
         if pid == self._board.pids[FEEDER_LANE] and opcode == abi.OPENDIR:
             return abi.OPEN_OUT.pack(0, 0), 0  # the keeper's handles are never 0
         if opcode in _FOR_A_HANDLE and not abi.U64.unpack_from(body)[0]:
