@@ -79,7 +79,7 @@ class Tables:
         # Each process counts in a lane of its own, since Python has no atomic add.
         self.opens = [column("H", rows) for _ in range(lanes)]
         self.fed = column("B", rows)  # by node; see `Hits`
-        self.told_until = column("f", rows)  # by node: a hint that the kernel need not look it up
+        self.told_until = column("d", rows)  # by node: a hint that the kernel need not look it up
         # The keeper counts up to have the kernel forget something, and the notifier follows.
         self.entry_notices = column("B", rows), column("B", rows)
         self.node_notices = column("B", rows), column("B", rows)

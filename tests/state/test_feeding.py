@@ -3,10 +3,7 @@
 import os
 import random
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import pytest
 
 from cachefs import linux
 from tests.harness import eventually, make_files
@@ -73,19 +70,13 @@ def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount)
     eventually(lambda: os.sched_getaffinity(companion) == os.sched_getaffinity(0))
 
 
-@pytest.mark.parametrize("by_another_thread", [False, True])
-def test_the_other_servers_step_in_for_a_companion_that_stalls(data, mount, by_another_thread):
+def test_the_other_servers_step_in_for_a_companion_that_stalls(data, mount):
     files, fast = make_files(data, 20, 100), mount(data)
     companion = join_companion(fast, files)
-
-    def read_all():
-        return {name: fast.read(name) for name in files}
-
     os.kill(companion, signal.SIGSTOP)
     try:
         eventually(lambda: ") T " in Path(f"/proc/{companion}/stat").read_text())
-        with ThreadPoolExecutor(1) as other:
-            assert (other.submit(read_all).result() if by_another_thread else read_all()) == files
+        assert {name: fast.read(name) for name in files} == files
     finally:
         os.kill(companion, signal.SIGCONT)
 

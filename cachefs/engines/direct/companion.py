@@ -19,12 +19,12 @@ import os
 import select
 import time
 
-from cachefs.state.board import Board, Flag
+from cachefs.state.board import FEEDER_LANE, Board, Flag
 
 COMPANION = 0  # the first server to be woken, whenever it is waiting
 
 _BACKSTOP_S, _RESERVE_S = 0.02, 0.1  # how often the first ordinary server looks, and the rest
-_OTHERS_MS = 5
+_FEEDER_MS, _OTHERS_MS = 5, 500  # how long the ordinary servers stay after a request of theirs
 _OPENS_TO_BE_ALONE = 8
 _FOLLOW_S, _RECHECK_S = 0.003, 0.02
 _CROWDED_CHECKS = 3
@@ -46,12 +46,14 @@ def note_open(board: Board, thread: int) -> None:
         board.server_bells[COMPANION].ring()
 
 
-def note_other_thread(board: Board) -> None:
+def note_other_thread(board: Board, thread: int) -> None:
     """Its requests must not wait until the lone reader next leaves its CPU to the companion."""
     flags = board.flags
     if flags[_OPENS] >= _OPENS_TO_BE_ALONE:
         now_ms = int(time.monotonic() * 1000)
-        was_until, flags[_OTHERS_UNTIL] = flags[_OTHERS_UNTIL], now_ms + _OTHERS_MS
+        stay_ms = _FEEDER_MS if thread == board.pids[FEEDER_LANE] else _OTHERS_MS
+        was_until = flags[_OTHERS_UNTIL]
+        flags[_OTHERS_UNTIL] = max(was_until, now_ms + stay_ms)
         if was_until <= now_ms:
             _summon(board)
 
@@ -72,15 +74,17 @@ class Ordinary:
     """How each of the other servers waits for a request."""
 
     def __init__(self, board: Board, number: int, poller: select.epoll) -> None:
-        self._flags, self._bell, self._poll = board.flags, board.server_bells[number], poller.poll
+        self._board, self._bell, self._poll = board, board.server_bells[number], poller.poll
         self._aside_s = _BACKSTOP_S if number == COMPANION + 1 else _RESERVE_S
         self._beats = 0
 
     def wait(self) -> None:
-        flags = self._flags
-        while flags[_OPENS] >= _OPENS_TO_BE_ALONE:
+        flags = self._board.flags
+        while (opens := flags[_OPENS]) >= _OPENS_TO_BE_ALONE:
             if flags[_BEATS] == self._beats or flags[_OTHERS_UNTIL] > time.monotonic() * 1000:
-                self._poll(_BACKSTOP_S, 1)  # a request that wakes the companion wakes nobody else
+                # Not for long: a request that wakes a starved companion wakes nobody else.
+                if not self._poll(_BACKSTOP_S, 1) and flags[_OPENS] == opens:
+                    dismiss(self._board)  # the reader has stopped, and the companion may not notice
                 return
             self._beats = flags[_BEATS]
             self._bell.wait(self._aside_s)

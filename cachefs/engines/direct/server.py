@@ -91,7 +91,7 @@ class Server:
         body: bytes | None = None
         code = 0
         if pid and pid != self._flags[_LONE_THREAD]:
-            companion.note_other_thread(self._board)
+            companion.note_other_thread(self._board, pid)
         if opcode == IOCTL:
             if not request[_BODY + 8] & abi.IOCTL_DIR:
                 body, code = b"", -errno.ENOTTY
