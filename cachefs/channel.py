@@ -11,6 +11,7 @@ it by path into interpreters where cachefs is not installed.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -32,6 +33,10 @@ MAX_MESSAGE_BYTES = 16 << 20
 
 class ChannelError(Exception):
     """The daemon refused a command, or could not be reached. The message is for a person."""
+
+
+class _RestartedError(ChannelError):
+    """The keeper died during the command, and has been replaced."""
 
 
 class Mount(NamedTuple):
@@ -118,6 +123,9 @@ class Channel:
 
     def call(self, command: str, blob: bytes = b"", **arguments: Any) -> dict[str, Any]:
         """Run a command and return its reply's fields."""
+        if command == "status":  # it changes nothing and needs no session, so it can be repeated
+            with contextlib.suppress(_RestartedError):
+                return self.exchange(command, blob, **arguments)[0]
         return self.exchange(command, blob, **arguments)[0]
 
     def exchange(
@@ -164,7 +172,9 @@ class Channel:
         if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
             return ChannelError(f"the daemon of {where} is gone; run `cachefs mount` again")
         if error.errno == errno.ECONNRESET:
-            return ChannelError(f"the daemon of {where} restarted meanwhile; run the command again")
+            return _RestartedError(
+                f"the daemon of {where} restarted meanwhile; run the command again"
+            )
         if error.errno in (errno.ENOTTY, errno.ENOSYS):
             return ChannelError(f"{where} is not a cachefs mount; `cachefs status` lists them")
         return ChannelError(f"cannot reach {where}: {error.strerror}; check the path and its modes")

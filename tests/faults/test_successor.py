@@ -60,3 +60,13 @@ def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
     eventually(lambda: fast.status()["errors"]["restarts"] == 1)
     (fast / "f").write_bytes(b"second")
     eventually(lambda: not origin_bytes_for(fast, {"f": b"second"}), 5)
+
+
+def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount, trigger):
+    trap = sabotage.command(
+        "cachefs.core.commands:Commands._answer", sabotage.kill_process_once, trigger
+    )
+    fast = mount(data, command=trap)
+    fast.expect_faults = True
+    trigger.touch()
+    assert fast.status()["errors"]["restarts"] == 1
