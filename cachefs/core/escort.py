@@ -63,6 +63,8 @@ class Escort:
         core = self._core
         outlook = core.outlook
         with outlook.lock:
+            # First, so that the trail and the flag hold whatever led to each of these.
+            dropped = self._board.total(Count.FED_BUT_DROPPED)
             outlook.catch_up()
             now = time.monotonic()
             if now - self._aged_at > 0.5:
@@ -71,7 +73,7 @@ class Escort:
                 self._longest_tick_s = self._affordable_tick_s()
             delays = outlook.follower.delays()
             leads = self._leads(delays, now)
-            self._notice_drops(leads, now)
+            self._notice_drops(dropped, leads, now)
             for plan, (start, stop) in leads.items():
                 self._escort(plan, start, stop, self._lead_bytes // len(leads))
         if any(plan.fetched_to < len(plan) for plan in delays):
@@ -148,12 +150,11 @@ class Escort:
             speed.at, speed.predicted = now, plan.predicted
         return speed.files_per_s
 
-    def _notice_drops(self, leads: dict[Plan, tuple[int, int]], now: float) -> None:
+    def _notice_drops(self, dropped: int, leads: dict[Plan, tuple[int, int]], now: float) -> None:
         """The kernel has dropped fed pages: feed them again, and fewer if that keeps happening."""
         if self._board.flags[Flag.PAGES_DROPPED]:
             self._board.flags[Flag.PAGES_DROPPED] = 0
             self._ram_doubted_until = now + _DISTRUST_S
-        dropped = self._board.total(Count.FED_BUT_DROPPED)
         if dropped != self._dropped and now - self._refed_at > _REFEED_S:
             if now - self._refed_at < 4 * _REFEED_S:
                 self._lead_bytes = max(self._lead_bytes // 2, MOST_FED_BYTES)
