@@ -156,7 +156,8 @@ def test_every_kind_of_change_from_this_machine_is_seen(local):
     for old, new in ("moved", "there"), ("a", "c"), ("b", "a"), ("c", "b"):
         (data / old).rename(data / new)
     soon_agrees(local)
-    assert not (local.fast / "gone").exists() and not (local.fast / "moved/f").exists()
+    # A listing can be right a moment before the kernel has been told to forget the old names.
+    eventually(lambda: not any((local.fast / n).exists() for n in ("gone", "moved/f")), PROMISED_S)
     local.put("there/f", b"changed in its new place")
     os.setxattr(data / "mode", "user.k", b"v")
     soon_agrees(local)
