@@ -99,6 +99,8 @@ class Prefetcher:
         """Queue these nodes' blocks. Each is skipped if no longer `wanted` when its turn comes."""
         if self.pace.may_have_arm:
             files = sorted(files, key=lambda file: self._position(file[0]))
+        elif not urgent:  # on a busy machine a disk passes for a network, and this order is free
+            files = sorted(files, key=lambda file: self._tables.inodes[file[0]])
         tasks: list[Task] = []
         parcel = self._fetcher.new_parcel()
         for node, blocks in files:

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import numpy as np
 import pytest
 
 from tests.capacity.loads import FILE_BYTES, MIB, read_all, read_at_leisure, shuffled
@@ -19,6 +20,17 @@ def test_a_disk_is_read_in_physical_order(data, tmp_path, mount):
     ranks = {inode: rank for rank, inode in enumerate(sorted(inodes))}
     steps = [abs(ranks[b] - ranks[a]) for a, b in itertools.pairwise(inodes)]
     assert sum(steps) / len(steps) < len(files) / 3 / 5  # at random, a third of the way across
+
+
+def test_warm_keeps_to_inode_order_even_if_the_origin_passes_for_a_network(data, tmp_path, mount):
+    files = make_files(data, 1500, 1000)
+    names = shuffled(files, 0)
+    with SlowOrigin(data, tmp_path / "slow", latency_s=0.01, trace=True) as slow:
+        fast = mount(slow.path)
+        fast.warm(names[:-256])
+        fast.warm(names[-256:])
+        inodes = [(data / path).stat().st_ino for op, path in slow.trace() if op == "read"][-256:]
+    assert np.corrcoef(np.argsort(inodes), range(256))[0, 1] > 0.5
 
 
 def test_a_disk_is_given_few_requests(data, tmp_path, mount):
