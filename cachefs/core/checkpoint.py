@@ -25,6 +25,7 @@ from cachefs.state.compact import compact
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, HELD, NODES, RETIRED, ROOT, UNSURE
 from cachefs.store import folder, snapshot
+from cachefs.store.environment import is_shortage
 from cachefs.store.label import FORMAT, read_label, write_label
 from cachefs.store.metadata import Metadata, seal
 from cachefs.store.record import DamagedError
@@ -69,7 +70,9 @@ class Checkpoints:
                 if first:
                     self._load_tables(manifest)
                 plans = [self._load_plan(fields) for fields in manifest["plans"]]
-        except (DamagedError, OSError):
+        except (DamagedError, OSError) as error:
+            if is_shortage(error):
+                raise
             self._note_damage()
             manifest = None
             if first:
@@ -100,7 +103,9 @@ class Checkpoints:
                     self._metadata.get(key)
                 for name, hashes in self._hashes.items():
                     snapshot.verify_array(self._metadata, name, hashes)
-            except (DamagedError, OSError):
+            except (DamagedError, OSError) as error:
+                if is_shortage(error):
+                    raise
                 self._note_damage()
             return not self._damaged
 

@@ -22,7 +22,7 @@ from cachefs.core.space import Space, no_room
 from cachefs.state.board import Count
 from cachefs.state.mount import MountState
 from cachefs.state.tables import RACY
-from cachefs.store.environment import STORE_ERRORS
+from cachefs.store.environment import STORE_ERRORS, is_shortage
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Codec, DamagedError
 from cachefs.store.segments import disk_bytes
@@ -70,7 +70,10 @@ class Content:
         return key in self._waiting or self._tables.block_segment[key[1]] != 0
 
     def read(self, key: Key, block: range, start: int, stop: int) -> bytes | None:
-        """Bytes `start` to `stop` of the file, if the block is at hand. Damage is dropped."""
+        """Bytes `start` to `stop` of the file, if the block is at hand.
+
+        Damage is dropped. Raises OSError only for a shortage.
+        """
         waiting = self._waiting.get(key)
         data = waiting.data if waiting else self._recent.get(key)
         if data is not None:
@@ -80,8 +83,10 @@ class Content:
             try:
                 reader.rewind()
                 data = b"".join(reader.read(place, key[0], block, start, stop))
-            except (DamagedError, OSError):
+            except (DamagedError, OSError) as error:
                 reader.close_files()
+                if is_shortage(error):
+                    raise
             finally:
                 self._readers.put(reader)
             if data is not None:

@@ -103,7 +103,10 @@ class Fetcher:
 
         def attempt() -> bytes:
             key, block = self._locate(node, index)
-            data = self._content.read(key, block, start, stop)
+            try:
+                data = self._content.read(key, block, start, stop)
+            except OSError:
+                return self._load(node, range(start, stop), demanded=True)
             if data is not None:
                 self._board.count(Count.SSD_BYTES, len(data))
                 return data

@@ -19,6 +19,7 @@ from cachefs.core.outlook import Outlook
 from cachefs.state.board import Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import BLOCKS
+from cachefs.store.environment import is_shortage
 from cachefs.store.folder import claim
 from cachefs.store.segments import (
     KEY,
@@ -253,6 +254,10 @@ class Space:
                         batch, batch_bytes = [], 0
         except FileNotFoundError:
             pass  # a clean-up job came first
+        except OSError as error:
+            if is_shortage(error):
+                rows = rows[:0]  # they can be moved another time
+            raise
         finally:  # what could not be moved is lost, but the space is not
             self.discard(rows[np.asarray(tables.block_segment)[rows] == segment])
             self.reclaim()

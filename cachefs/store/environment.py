@@ -15,7 +15,13 @@ _FORMAT: dict[str, Any] = {"lib_version": 0} if int(lmdb.__version__.split(".")[
 
 STORE_ERRORS = (OSError, lmdb.Error)
 
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _NOT_THE_FILES_FAULT = (*DISK_TROUBLE, errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE)
+
+
+def is_shortage(error: Exception) -> bool:
+    """Descriptors or memory ran out, which says nothing about what is stored."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def system_error(error: Exception) -> OSError | None:

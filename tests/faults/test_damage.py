@@ -1,8 +1,10 @@
 """Flipped, cut and deleted files in the cache folder cost a fetch, never a byte."""
 
+import contextlib
 import json
 import os
 import random
+import resource
 import shutil
 import subprocess
 import sys
@@ -137,6 +139,28 @@ def test_verify_finds_damage_before_a_reader_does(data, mount):
     zeroed(fast.cache / "metadata.mdb")
     assert verify(fast)["damaged"] == 1
     assert origin_bytes_for(fast.remount(), files) == 0
+
+
+@contextlib.contextmanager
+def without_descriptors(pid):
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+
+
+def test_running_out_of_descriptors_is_not_taken_for_damage(data, files, mount):
+    fast = mount(data)
+    fast.warm(files)
+    with contextlib.ExitStack() as shortage:
+        for pid in (*fast.pids_of("keeper"), *fast.pids_of("server")):
+            shortage.enter_context(without_descriptors(pid))
+        with pytest.raises(OSError, match="Too many open files"):
+            fast.read(next(iter(files)))
+    assert origin_bytes_for(fast, files) == 0
+    assert fast.status()["errors"]["checksum"] == 0
 
 
 def test_a_deleted_cache_folder_is_made_private_and_locked_again(data, files, mount, tmp_path):
