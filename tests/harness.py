@@ -33,6 +33,12 @@ def cachefs(*arguments, check=True, timeout=60, command=COMMAND, **options):
     return result
 
 
+def patched(*statements):
+    """The command, in an interpreter that has run these statements first."""
+    start = "from cachefs.cli.main import main; main()"
+    return [sys.executable, "-c", "; ".join([*statements, start])]
+
+
 def make_files(root, count, size, folders=4, seed=0):
     """Incompressible files; `size` may be a (least, most) pair. Returns {relative path: bytes}."""
     rng, files = random.Random(seed), {}

@@ -71,8 +71,8 @@ class Checkpoints:
                     self._load_tables(manifest)
                 plans = [self._load_plan(fields) for fields in manifest["plans"]]
         except (DamagedError, OSError) as error:
-            if is_shortage(error):
-                raise
+            if first and is_shortage(error):
+                raise  # better no mount than an emptied cache
             self._note_damage()
             manifest = None
             if first:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 from typing import Any
 
@@ -34,6 +35,8 @@ def system_error(error: Exception) -> OSError | None:
 
 def open_environment(path: str, map_bytes: int, **options: Any) -> lmdb.Environment:
     """One file and no lock file: only the keeper opens it, and it orders its own transactions."""
+    # LMDB's own ENOMEM may just as well come from a damaged length. This one cannot.
+    mmap.mmap(-1, map_bytes, flags=mmap.MAP_PRIVATE, prot=0).close()
     return lmdb.open(
         path, map_size=map_bytes, subdir=False, lock=False, mode=0o600, **_FORMAT, **options
     )

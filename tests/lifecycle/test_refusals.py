@@ -11,7 +11,7 @@ from cachefs.channel import list_mounts
 from cachefs.store.label import FORMAT
 from cachefs.store.metadata import Metadata, seal
 from tests.faults import sabotage
-from tests.harness import COMMAND, cachefs, make_files
+from tests.harness import COMMAND, cachefs, make_files, patched
 from tests.lifecycle.refusal import assert_refused
 
 
@@ -132,3 +132,14 @@ def test_a_mount_over_the_interpreter(data, tmp_path):
     start = f"import sys; sys.prefix = '{data}/venv'; from cachefs.cli.main import main; main()"
     cause = "would wait for its own mount"
     refuse(data, data, tmp_path / "cache", cause, command=[sys.executable, "-c", start])
+
+
+def test_a_cache_that_there_is_no_room_to_map_is_refused_and_stays_whole(data, mount):
+    files = make_files(data, 10, 5000)
+    fast = mount(data)
+    fast.warm(files)
+    fast.unmount()
+    cramped = patched("import cachefs.store.metadata as m", "m._LEAST_MAP_BYTES = 1 << 60")
+    refuse(data, fast.path, fast.cache, "could not start", command=cramped)
+    assert "Cannot allocate memory" in fast.log()
+    assert fast.mount().status()["cached_files"] == len(files)

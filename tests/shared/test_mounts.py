@@ -4,13 +4,12 @@ import errno
 import mmap
 import os
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.harness import cachefs, eventually, make_files
+from tests.harness import cachefs, eventually, make_files, patched
 from tests.shared.servers import PATIENT, form_cluster
 from tools.slow_origin import SlowOrigin
 
@@ -95,12 +94,6 @@ def test_a_name_joins_origins_that_cannot_tell_they_are_one(data, slow, server, 
     client = mount(slow.path, *options)
     read_all(client, files)
     assert (slow.counters()["read_bytes"], client.status()["warnings"]) == (0, [])
-
-
-def patched(*statements):
-    """The command, in an interpreter that has run these statements first."""
-    start = "from cachefs.cli.main import main; main()"
-    return [sys.executable, "-c", "; ".join([*statements, start])]
 
 
 def test_a_file_too_recent_for_its_timestamps_is_not_shared(data, server, mount):
