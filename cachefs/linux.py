@@ -1,4 +1,7 @@
-"""The Linux calls that Python's `os` lacks. Each raises OSError, and releases the GIL."""
+"""The Linux calls that Python's `os` lacks. Each raises OSError, and releases the GIL.
+
+Some are missing only from a Python that was built against an old C library, as conda's is.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,9 @@ MS_RDONLY, MS_NOSUID, MS_NODEV = 1, 2, 4
 MNT_FORCE, MNT_DETACH = 1, 2
 RENAME_EXCHANGE = 2
 FALLOC_PUNCH_HOLE = 3  # with KEEP_SIZE, which it requires
+EPOLLEXCLUSIVE = 1 << 28
 
-_SYS_OPENAT2 = 437
+_SYS_PIDFD_OPEN, _SYS_OPENAT2 = 434, 437
 _SYS_GETDENTS64, _SYS_SETGROUPS, _SYS_RENAMEAT2 = {
     "x86_64": (217, 116, 316),
     "ppc64le": (202, 81, 357),
@@ -27,6 +31,11 @@ _SYS_IO_SETUP, _SYS_IO_SUBMIT, _SYS_IO_GETEVENTS = {
     "x86_64": (206, 209, 208),
     "ppc64le": (227, 230, 229),
 }.get(platform.machine(), (0, 2, 4))
+_SYS_MEMFD_CREATE, _SYS_PWRITEV2 = {
+    "x86_64": (319, 328),
+    "ppc64le": (360, 381),
+}.get(platform.machine(), (279, 287))
+_MFD_CLOEXEC, _RWF_APPEND = 0x01, 0x10
 _OPEN_HOW = struct.Struct("QQQ")
 _RESOLVE_NO_SYMLINKS_BENEATH = 0x04 | 0x08
 
@@ -67,6 +76,20 @@ def set_times(path: bytes, atime: tuple[int, int], mtime: tuple[int, int]) -> No
 
 def fallocate(fd: int, mode: int, offset: int, length: int) -> None:
     _checked(_libc.fallocate(fd, mode, _long(offset), _long(length)))
+
+
+def append(fd: int, data: bytes) -> int:
+    """Write at the file's end, as if it had been opened with O_APPEND."""
+    vector = struct.pack("PN", ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value, len(data))
+    return _checked(_libc.syscall(_SYS_PWRITEV2, fd, vector, *map(_long, (1, 0, 0, _RWF_APPEND))))
+
+
+def memfd_create(name: bytes) -> int:
+    return _checked(_libc.syscall(_SYS_MEMFD_CREATE, name, _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
 
 
 def address_of(buffer: bytearray | memoryview) -> int:

@@ -98,8 +98,10 @@ class Writing:
     ) -> int:
         # A write that is repeated after a keeper's death may have been applied already.
         with self._rewriting(node, handle, caller, (offset, offset + len(data))) as file:
-            # The kernel's idea of the end is stale if others append at the origin.
-            count = os.pwritev(file.fd, [data], offset, os.RWF_APPEND if append else 0)
+            if append:  # the kernel's idea of the end is stale if others append at the origin
+                count = linux.append(file.fd, bytes(data))
+            else:
+                count = os.pwrite(file.fd, data, offset)
         self._board.count(Count.WRITTEN_BYTES, count)
         return count
 

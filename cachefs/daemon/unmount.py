@@ -9,6 +9,7 @@ import select
 import threading
 import time
 
+from cachefs import linux
 from cachefs.channel import Channel, ChannelError, Mount, below, list_mounts
 from cachefs.engines.mounting import detach
 from cachefs.errors import CachefsError
@@ -91,7 +92,7 @@ def _watch_for_exit(pid: int) -> int | None:
     """None if the number is another process's here, as that of a daemon in a container is."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as command:
-            return os.pidfd_open(pid) if b"cachefs" in command.read() else None
+            return linux.pidfd_open(pid) if b"cachefs" in command.read() else None
     except OSError:
         return None
 

@@ -11,12 +11,14 @@ import os
 import struct
 from typing import Any
 
+from cachefs import linux
+
 Column = Any  # a memoryview of integers or floats: fast by index, and `np.asarray` shares it
 
 
 def shared_bytes(count: int) -> mmap.mmap:
     # A memfd, unlike an anonymous mapping, is not charged in full under strict overcommit.
-    fd = os.memfd_create("cachefs")
+    fd = linux.memfd_create(b"cachefs")
     try:
         os.ftruncate(fd, count)
         return mmap.mmap(fd, count)

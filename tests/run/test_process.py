@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from cachefs import linux
 from tests.harness import COMMAND
 from tests.run.commands import assert_refused, cachefs, call
 
@@ -90,7 +91,7 @@ def test_a_signal_to_the_whole_group_arrives_once():
 
 def test_killing_run_kills_the_command():
     with echoing() as (run, pid):
-        command = os.pidfd_open(pid)
+        command = linux.pidfd_open(pid)
         run.kill()
         assert select.select([command], [], [], 30)[0]
         os.close(command)

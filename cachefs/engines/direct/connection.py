@@ -47,7 +47,7 @@ def poller(fd: int) -> select.epoll:
     """
     os.set_blocking(fd, False)
     waiter = select.epoll()
-    waiter.register(fd, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+    waiter.register(fd, select.EPOLLIN | linux.EPOLLEXCLUSIVE)
     return waiter
 
 
