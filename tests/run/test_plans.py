@@ -93,7 +93,8 @@ def test_ranks_share_what_they_learn_and_each_epoch_is_announced_before_it_start
 
     assert run.returncode == 0, run.stderr
     plans = {plan.name: plan for plan in read_plans(tmp_path / "log")}
-    results = list(map(json.loads, run.stdout.splitlines()))
+    # Some releases of Gloo print there too.
+    results = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
     assert len(results) == json.loads(run.stderr.splitlines()[-1])["ranks"] == 2
     for result in results:
         second, third = (plans[f"Computed[120] rank {result['rank']} epoch {n}"] for n in (1, 2))

@@ -95,7 +95,8 @@ def test_the_documented_rights_are_enough(server, tier):
     )
     url = server.url.replace("//", "//node:x@")
     assert_shares(tier(url), tier(url))
-    assert server.admin.acl_log() == []
+    # redis-py offers its name and version, and does not mind a refusal.
+    assert {entry["object"] for entry in server.admin.acl_log()} <= {"client|setinfo"}
 
 
 def test_a_machine_waits_for_the_block_that_another_is_fetching(server, tier, monkeypatch):
