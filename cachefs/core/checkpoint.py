@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1.0
+_CLEAN_ATTEMPTS = 3
 _CROWDED_SHARE = 0.8
 _MOST_TIME_SHARE = 0.03
 _MOST_SPACE_SHARE = 0.5  # of the limit
@@ -123,12 +124,17 @@ class Checkpoints:
         self._pause_s = max(_INTERVAL_S, (time.monotonic() - began) / _MOST_TIME_SHARE)
 
     def save(self, core: Core, clean: bool = False) -> None:
+        """A `clean` one is the keeper's last: the store is left locked, to stay as it says."""
         with self._lock:
+            if clean:
+                core.space.lock.acquire()
             try:
                 if not self._metadata.is_intact():
                     self._note_damage()
-                revisions = self._revisions(core, clean)
-                if revisions != self._saved:
+                # Making room for a checkpoint evicts blocks that it lists.
+                for _ in range(_CLEAN_ATTEMPTS if clean else 1):
+                    if (revisions := self._revisions(core, clean)) == self._saved:
+                        break
                     self._save(core, clean)
                     self._saved = revisions
                     core.health.store_worked("metadata")

@@ -1,7 +1,9 @@
 """Promise: --size is what `du` sees, at every moment."""
 
 import contextlib
+import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.capacity.loads import FILE_BYTES, MIB, du_within, fetched, make_large, read_all, shuffled
-from tests.harness import cachefs, disk_usage, eventually, make_files
+from tests.harness import cachefs, disk_usage, eventually, make_files, patched
 
 LIMIT = 64 * MIB
 WITHOUT_HOLES = """
@@ -125,3 +127,18 @@ def test_readers_see_every_byte_while_warm_evicts_around_them(data, mount):
     status = fast.status()
     assert status["evicted_bytes"] > 12 * MIB
     assert status["errors"]["checksum"] == 0
+
+
+def test_what_the_last_checkpoint_evicts_is_not_missed_after_a_remount(data, mount):
+    files = make_files(data, 60, 50_000)
+    names = [random.Random(number).randbytes(100).hex() for number in range(3000)]
+    for name in names:
+        (data / name).touch()
+    lazy = patched("import cachefs.core.checkpoint as c", "c._INTERVAL_S = 3600")
+    fast = mount(data, "--size", "2M", command=lazy)
+    fast.warm(files)
+    stored = fast.status()["cached_files"]
+    assert all((fast / name).exists() for name in names)
+    assert 0 < fast.remount().status()["cached_files"] < stored
+    assert json.loads(cachefs("verify", fast.path, "--json").stdout)["damaged"] == 0
+    assert fast.status()["errors"]["checksum"] == 0
