@@ -131,11 +131,10 @@ class Checkpoints:
             try:
                 if not self._metadata.is_intact():
                     self._note_damage()
-                # Making room for a checkpoint evicts blocks that it lists.
-                for _ in range(_CLEAN_ATTEMPTS if clean else 1):
-                    if (revisions := self._revisions(core, clean)) == self._saved:
-                        break
-                    self._save(core, clean)
+                revisions = self._revisions(core, clean)
+                if revisions != self._saved:
+                    if not (clean and any(self._save(core, True) for _ in range(_CLEAN_ATTEMPTS))):
+                        self._save(core, clean=False)
                     self._saved = revisions
                     core.health.store_worked("metadata")
             except DamagedError:
@@ -150,7 +149,8 @@ class Checkpoints:
         marks = self._flags[Flag.MUTATED], self._damaged, clean
         return core.tree.revision, core.space.revision, plans, marks
 
-    def _save(self, core: Core, clean: bool) -> None:
+    def _save(self, core: Core, clean: bool) -> bool:
+        """False if a `clean` one was not written, as making room evicted blocks that it lists."""
         state, tables, space = self._state, self._tables, core.space
         folder.claim(state.config.cache_path)
         if self._damaged:
@@ -158,6 +158,7 @@ class Checkpoints:
             self._hashes, self._damaged = {}, False
         listings = dict(core.listings.unsaved)
         with core.outlook.lock, tables.lock:
+            revision = space.revision
             plans = [plan for plan in core.outlook.follower.plans if plan.sealed]
             arrays = {n: c[: tables.counts[k]] for n, (c, k) in tables.lasting_columns().items()}
             arrays.update((f"plan-{plan.number}", plan.files) for plan in plans)
@@ -185,6 +186,9 @@ class Checkpoints:
                     self._hashes = {}
                 if not fits or not space.make_room(size):
                     raise no_room()
+                if clean and space.revision != revision:
+                    listings = {}
+                    return False
                 space.reserved_bytes = size
             self._metadata.commit(values)
         except BaseException:
@@ -197,6 +201,7 @@ class Checkpoints:
         self._hashes = hashes
         if read_label(state.config.cache_path) != state.label:
             write_label(state.config.cache_path, state.label)
+        return True
 
     def _require_own(self, manifest: dict[str, Any]) -> None:
         """A file that was copied in from another cache has good checksums, too."""
