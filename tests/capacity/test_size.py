@@ -67,7 +67,8 @@ def test_disk_use_levels_off_when_twenty_times_the_size_passes_through(data, mou
         while fast.status()["origin_bytes"] < 20 * 24 * MIB:
             read_all(fast, files, shuffled(files, len(segments)))
             segments.append(len(os.listdir(fast.cache)))
-    assert segments[-1] < 2 * segments[1]
+    # Of about 500 segments, each of 1 MiB, only those that are an eighth full may remain.
+    assert max(segments) < 8 * 24
     assert fast.status()["used_bytes"] == pytest.approx(disk_usage(fast.cache), rel=0.05)
 
 
