@@ -154,6 +154,9 @@ class Mount:
         result = cachefs("warm", "-", "--mount", self.path, "--json", *options, input=listed)
         return json.loads(result.stdout)
 
+    def verify(self):
+        return json.loads(cachefs("verify", self.path, "--json").stdout)
+
     def read(self, name):
         return (self.path / name).read_bytes()
 

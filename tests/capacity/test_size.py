@@ -1,7 +1,6 @@
 """Promise: --size is what `du` sees, at every moment."""
 
 import contextlib
-import json
 import os
 import random
 import shutil
@@ -67,7 +66,7 @@ def test_disk_use_levels_off_when_twenty_times_the_size_passes_through(data, mou
         while fast.status()["origin_bytes"] < 20 * 24 * MIB:
             read_all(fast, files, shuffled(files, len(segments)))
             segments.append(len(os.listdir(fast.cache)))
-    # Of about 500 segments, each of 1 MiB, only those that are an eighth full may remain.
+    # Of hundreds of segments, each of 1 MiB, only those that are an eighth full may remain.
     assert max(segments) < 8 * 24
     assert fast.status()["used_bytes"] == pytest.approx(disk_usage(fast.cache), rel=0.05)
 
@@ -141,5 +140,5 @@ def test_what_the_last_checkpoint_evicts_is_not_missed_after_a_remount(data, mou
     stored = fast.status()["cached_files"]
     assert all((fast / name).exists() for name in names)
     assert 0 < fast.remount().status()["cached_files"] < stored
-    assert json.loads(cachefs("verify", fast.path, "--json").stdout)["damaged"] == 0
+    assert fast.verify()["damaged"] == 0
     assert fast.status()["errors"]["checksum"] == 0

@@ -1,7 +1,6 @@
 """A full, read-only or failing cache disk: one warning, and caching resumes by itself."""
 
 import contextlib
-import json
 
 import pytest
 
@@ -81,7 +80,7 @@ def test_a_disk_that_cannot_punch_holes_keeps_to_the_size(data, mount):
         fast.warm(names[part::3])
         cachefs("evict", fast / "c0", fast / "c1")
         assert disk_usage(fast.cache) < 14 << 20  # a segment more, while one is rewritten
-    assert json.loads(cachefs("verify", fast.path, "--json").stdout)["files"] >= 20
+    assert fast.verify()["files"] >= 20
     assert_reads(fast, files)
     assert not any(fast.status()["errors"].values())
 

@@ -34,10 +34,6 @@ def deleted(path):
     path.unlink()
 
 
-def verify(fast):
-    return json.loads(cachefs("verify", fast.path, "--json").stdout)
-
-
 @pytest.fixture
 def files(data):
     """Small, compressed and many-block files."""
@@ -69,7 +65,7 @@ def test_damage_to_the_files_that_lmdb_has_open(data, files, mount):
         for path in fast.cache.glob("*.mdb"):
             damage(path)
         assert_reads(fast, files)
-        verify(fast)
+        fast.verify()
         assert_caches_again(fast, files)
     assert fast.status()["errors"]["internal"] == 0, fast.log()
     assert origin_bytes_for(fast.remount(), files) == 0
@@ -127,17 +123,17 @@ def test_verify_finds_damage_before_a_reader_does(data, mount):
     files = make_files(data, 10, 50_000)
     fast = mount(data)
     fast.warm(files)
-    assert verify(fast)["damaged"] == 0
+    assert fast.verify()["damaged"] == 0
     (segment,) = fast.cache.glob("content-*")
     with open(segment, "r+b") as file:
         file.seek(file.read().index(files["c3/000003.bin"][-100:]))
         file.write(b"rot")
-    assert verify(fast)["damaged"] == 1
+    assert fast.verify()["damaged"] == 1
     assert origin_bytes_for(fast, files) == 50_000
     assert fast.status()["errors"]["checksum"] == 1
     fast.warm(files)
     zeroed(fast.cache / "metadata.mdb")
-    assert verify(fast)["damaged"] == 1
+    assert fast.verify()["damaged"] == 1
     assert origin_bytes_for(fast.remount(), files) == 0
 
 
@@ -167,7 +163,7 @@ def test_a_deleted_cache_folder_is_made_private_and_locked_again(data, files, mo
     fast = mount(data)
     fast.warm(files)
     shutil.rmtree(fast.cache)
-    verify(fast)
+    fast.verify()
     assert_caches_again(fast, files)
     assert fast.cache.stat().st_mode & 0o777 == 0o700
     second = cachefs("mount", data, tmp_path / "second", "--cache-dir", fast.cache, check=False)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import pytest
 import zstandard
@@ -129,9 +128,8 @@ def test_a_daemon_that_cannot_start(data, tmp_path, engine):
 
 
 def test_a_mount_over_the_interpreter(data, tmp_path):
-    start = f"import sys; sys.prefix = '{data}/venv'; from cachefs.cli.main import main; main()"
-    cause = "would wait for its own mount"
-    refuse(data, data, tmp_path / "cache", cause, command=[sys.executable, "-c", start])
+    inside = patched("import sys", f"sys.prefix = '{data}/venv'")
+    refuse(data, data, tmp_path / "cache", "would wait for its own mount", command=inside)
 
 
 def test_a_cache_that_there_is_no_room_to_map_is_refused_and_stays_whole(data, mount):
