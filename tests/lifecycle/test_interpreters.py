@@ -21,6 +21,8 @@ def test_it_mounts_reads_appends_and_unmounts(data, mount, engine):
     fast = mount(data, "--engine", engine, command=OLD_BUILD)
     fast.warm(files)
     assert {name: fast.read(name) for name in files} == files
+    status = fast.status()
+    assert (status["cached_files"], status["origin_bytes"]) == (10, 10 * 5000)
     with open(fast / "log", "ab", buffering=0) as ours, open(data / "log", "ab", 0) as theirs:
         for file, text in (ours, b"one\0"), (theirs, b"two"), (ours, b"three"):
             file.write(text)
