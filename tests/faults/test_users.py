@@ -84,7 +84,9 @@ def test_a_right_that_is_withdrawn_at_the_origin_is_withdrawn_here(fast):
         except PermissionError:
             return True
 
-    eventually(is_refused, 3)
+    # Under fusepy, a read gives ESTALE if the change is noticed after its open.
+    changed_ns = (fast.origin / "for now").stat().st_ctime_ns
+    eventually(lambda: (fast / "for now").stat().st_ctime_ns == changed_ns and is_refused(), 3)
 
 
 def test_commands_that_change_the_cache_are_the_owners(fast):

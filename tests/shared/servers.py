@@ -77,8 +77,14 @@ def form_cluster(start, *options):
         member.admin.execute_command(
             "CLUSTER", "MEET", "127.0.0.1", members[number - 1].port, buses[number - 1]
         )
+
+    def is_ready(member):
+        # Without required coverage, a member is "ok" before it knows the others' slots.
+        info = member.admin.execute_command("CLUSTER", "INFO")
+        return b"state:ok" in info and b"slots_ok:16384" in info
+
     for member in members:
-        eventually(lambda m=member: b"state:ok" in m.admin.execute_command("CLUSTER", "INFO"), 30)
+        eventually(lambda m=member: is_ready(m), 30)
     return members
 
 
