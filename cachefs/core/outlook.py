@@ -63,6 +63,8 @@ class Outlook:
             predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
+            for node in nodes[predicted[is_open] & (sizes > tables.block_bytes)].tolist():
+                self._policy.expect(tables.blocks(node))
             # A small file's open stands for its read, which the page cache may hide from us.
             small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
             blocks = events["block"].copy()

@@ -176,9 +176,9 @@ class _Operations:
         if info.flags & os.O_ACCMODE == os.O_RDONLY:  # the origin itself judges a writer
             self._files.require_acl(node, caller)
         with self._tables.lock:
+            hit = info.flags & os.O_ACCMODE == os.O_RDONLY and self._hits.open(node)
             if info.flags & os.O_ACCMODE != os.O_WRONLY:
                 self._hits.note(node, 0, caller.pid, caller.uid)
-            hit = info.flags & os.O_ACCMODE == os.O_RDONLY and self._hits.open(node)
         self._opened(info, node, READER if hit else self._files.open(node, info.flags, caller))
 
     def create(self, path: str, mode: int, info: Any) -> None:

@@ -64,6 +64,11 @@ class Policy:
         self._used[blocks] = self._clock
         self._state[blocks] = _UNREAD
 
+    def expect(self, blocks: range) -> None:
+        """A plan's reader has come to these, so the plan no longer speaks for them."""
+        self._grow(np.array(blocks[-1:], np.int64))
+        self._state[blocks.start : blocks.stop] |= _UNREAD
+
     def touch(self, blocks: np.ndarray, predicted: np.ndarray) -> None:
         """The blocks were read, in this order; `predicted` says which of them a plan foresaw."""
         if not len(blocks):
@@ -108,18 +113,14 @@ class Policy:
         state = self._state[held.blocks]
         planned = np.isfinite(held.next_use)
         free = ~(planned | held.pinned | held.dead)
-        awaited = free & (held.open_file != 0) & (state & _UNREAD != 0)
+        in_hand = self._in_hand(held, state & _UNREAD != 0)
         resident = state & _RESIDENT != 0
         rank = np.where(resident, _IDLE, _PASSING).astype(np.uint8)
 
-        passing = self._oldest_first(held, np.flatnonzero(free & ~resident & ~awaited))
+        passing = self._oldest_first(held, np.flatnonzero(free & ~resident & ~in_hand))
         newest = _until(passing[::-1], held.sizes, pressure.capacity_bytes * PROBATION_SHARE)
         newest = newest[self._used[held.blocks[newest]] > self._clock - len(held.blocks)]
         passing = passing[: len(passing) - len(newest)]
-        # However many files are open, each reader keeps the block that it is in the middle of.
-        of_open = np.flatnonzero(held.open_file[passing])[::-1]
-        current = of_open[np.unique(held.open_file[passing[of_open]], return_index=True)[1]]
-        newest, passing = np.append(newest, passing[current]), np.delete(passing, current)
 
         # Probation ends well for as many as there is room for, then for those that came back.
         vacant_bytes = room_bytes - int(held.sizes[~held.dead].sum() - held.sizes[passing].sum())
@@ -139,13 +140,23 @@ class Policy:
             self._state[held.blocks[kept]] |= _RESIDENT
 
         rank[stale] = _STALE
-        rank[newest] = rank[awaited] = _IN_USE
-        rank[planned] = np.where(
-            held.next_use[planned] < pressure.soon, _NEEDED_SOON, _NEEDED_LATER
-        )
+        rank[planned] = _NEEDED_LATER
+        rank[newest] = rank[in_hand] = _IN_USE
+        rank[held.next_use < pressure.soon] = _NEEDED_SOON
         rank[held.pinned] = _PINNED
         rank[held.dead] = _DEAD
         return rank
+
+    def _in_hand(self, held: Holdings, unread: np.ndarray) -> np.ndarray:
+        """Of each open file, the block that was read last and those that await their reader.
+
+        No plan protects them: the next use that it gives an open file is in the next epoch.
+        """
+        is_open = held.open_file != 0
+        read = self._oldest_first(held, np.flatnonzero(is_open & ~unread))[::-1]
+        in_hand = is_open & unread
+        in_hand[read[np.unique(held.open_file[read], return_index=True)[1]]] = True
+        return in_hand
 
     def _exchange(
         self, held: Holdings, passing: np.ndarray, residents: np.ndarray

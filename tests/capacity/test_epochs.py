@@ -1,5 +1,8 @@
 """Epochs over more data than the cache holds."""
 
+import errno
+import os
+
 import pytest
 
 from tests.capacity.loads import (
@@ -7,6 +10,7 @@ from tests.capacity.loads import (
     MIB,
     fetched,
     live_plans,
+    make_large,
     read_all,
     read_at_leisure,
     shuffled,
@@ -72,6 +76,26 @@ def test_look_ahead_rolls_through_epochs_and_across_their_boundaries(files, slow
         read_at_leisure(fast, files, orders[epoch])
     assert fetched(slow) / total(files) < 0.68
     assert fast.status()["opens_by_tier"]["origin"] == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "epochs", "engine"),
+    [(6 * MIB, 1, "direct"), (6 * MIB, 2, "fusepy"), (FILE_BYTES, 2, "direct")],
+)
+def test_an_open_file_stays_until_its_reader_has_had_it(data, slow, mount, size, epochs, engine):
+    """Once it is open, the plans have no use for it, or none before every other file."""
+    content, files = make_large(data / "shard", size), make_files(data, 30, MIB)
+    fast = mount(slow.path, "--size", SIZE, "--engine", engine)
+    read_all(fast, {"shard": content})
+    for order in (["shard", *files], [*shuffled(files, 0), "shard"])[:epochs]:
+        fast.warm(order)
+    with open(fast / "shard", "rb", 0) as shard:
+        read_at_leisure(fast, files, list(files), batch=1)
+        until_quiet(slow)
+        assert fast.status()["evicted_bytes"] > 6 * MIB
+        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        slow.fail("read", errno.EIO, "shard")
+        assert shard.readall() == content
 
 
 def test_the_next_list_is_fetched_before_its_reader_arrives(files, slow, fast):

@@ -92,12 +92,24 @@ def test_the_dead_go_first_and_pins_last():
     assert sorted(shelf.victims(100)[-3:]) == [0, 1, 2]
 
 
-def test_each_open_file_keeps_the_block_being_read_and_those_fetched_for_it():
+@pytest.mark.parametrize("next_epoch", [False, True])
+def test_each_open_file_keeps_the_block_being_read_and_those_fetched_for_it(next_epoch):
     shelf = Shelf()
+    if next_epoch:
+        shelf.held.next_use[:] = 1000 - np.arange(100)
     shelf.held.open_file[:40] = 1 + np.arange(40) // 4
     shelf.read([block for block in range(100) if block >= 40 or block % 4 < 3])
     kept = {block for block in range(40) if block % 4 >= 2}
     assert not kept & set(shelf.victims(70))
+
+
+def test_blocks_from_an_earlier_epoch_await_their_reader_only_while_it_has_the_file_open():
+    shelf = Shelf()
+    shelf.read(range(100))
+    shelf.policy.expect(range(10, 20))
+    shelf.policy.expect(range(30, 40))
+    shelf.held.open_file[10:20] = 1
+    assert set(range(100)) - set(shelf.victims(87)) == {*range(10, 20), 97, 98, 99}
 
 
 def test_the_record_of_hits_stays_short_and_keeps_the_latest(monkeypatch):

@@ -97,11 +97,11 @@ class Server:
                 body, code = b"", -errno.ENOTTY
         elif opcode == OPEN:
             access = request[_BODY] & os.O_ACCMODE
-            if access != os.O_WRONLY:
-                hits.note(node, 0, pid, uid)
-                companion.note_open(self._board, pid)
             if access == os.O_RDONLY and hits.open(node):
                 body = _OPENED
+            if access != os.O_WRONLY:  # only now: a file that is noted but not open may be evicted
+                hits.note(node, 0, pid, uid)
+                companion.note_open(self._board, pid)
         elif opcode == RELEASE:
             if not abi.U64.unpack_from(request, _BODY)[0] and hits.release(node):
                 body = b""
