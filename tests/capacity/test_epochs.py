@@ -43,6 +43,7 @@ def halves(files):
 def test_a_cache_of_40_percent_refetches_about_60(files, slow, mount, seeds, engine):
     fast = mount(slow.path, "--size", SIZE, "--engine", engine)
     for seed in seeds:
+        fast.verify()  # waits for blocks on their way to the store, which would count as more cache
         slow.reset()
         read_all(fast, files, shuffled(files, seed))
     assert 0.6 < fetched(slow) / total(files) < 0.7
