@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -90,6 +90,18 @@ class Photos(Files):
         name = os.path.basename(self.path(number)).encode()
         comment = b"\xff\xfe" + (len(name) + 2).to_bytes(2, "big") + name
         return picture[:2] + comment + picture[2:]
+
+
+@dataclass(frozen=True)
+class Shards(Files):
+    """Files of many whole pieces."""
+
+    def pieces(self, number: int) -> Iterator[bytes]:
+        count = self.file_bytes // PIECE_BYTES
+        return (noise(number * count + piece, PIECE_BYTES) for piece in range(count))
+
+    def content(self, number: int) -> bytes:
+        return b"".join(self.pieces(number))
 
 
 @dataclass(frozen=True)

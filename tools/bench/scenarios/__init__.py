@@ -35,6 +35,7 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "parallel": misses.parallel,
     "refetch": capacity.refetch,
     "lookahead": capacity.look_ahead,
+    "shards": capacity.shards,
     "churn": capacity.churn,
     "checkpoint": writes.checkpoint,
     "run-single": partial(pytorch.script, ranks=1),

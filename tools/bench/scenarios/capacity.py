@@ -6,9 +6,10 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from tools.bench import BenchError, machine
-from tools.bench.datasets import Files, shuffled
+from tools.bench.datasets import PIECE_BYTES, Files, Shards, shuffled
 from tools.bench.lab import Lab
 from tools.bench.readers import Training, file_loader, read_epoch, train
 from tools.bench.results import Table
@@ -92,6 +93,37 @@ def look_ahead(lab: Lab) -> Table:
         first_batch.add(name, run.first_batch_s * 1e3)
         if name in CACHES:
             fetched.add(name, 100 * share)
+    return table
+
+
+def shards(lab: Lab) -> Table:
+    """Large files that stay open while they are streamed, with plans, on a cache of 40%."""
+    dataset = Shards(lab.scaled(50), 24 * PIECE_BYTES)
+    table = Table(
+        f"{dataset.count} shuffled files of 24 MiB on a 2 ms origin, cache 40%, each next epoch "
+        "given to `warm --no-wait`. Two loaders pause for 20 ms after each MiB. The second epoch."
+    )
+    speed, fetched = table.row("MB/s", SSD), table.row("Origin data, %", at_most=(68,))
+    origin = lab.origin(lab.in_ram(dataset))
+
+    def stream(system: System, number: int) -> None:
+        with open(system.root / dataset.path(number), "rb") as file:
+            for piece in dataset.pieces(number):
+                if file.read(PIECE_BYTES) != piece:
+                    raise BenchError(f"wrong bytes in {file.name}")
+                time.sleep(0.02)
+
+    for name in lab.chosen():
+        with lab.system(name, dataset, origin.path, cache_bytes(dataset)) as system:
+            system.announce(dataset.paths(shuffled(dataset.count, 0)))
+            for epoch in range(2 if name in CACHES else 1):
+                origin.reset()
+                system.announce(dataset.paths(shuffled(dataset.count, epoch + 1)), wait=False)
+                order = shuffled(dataset.count, epoch)
+                run = train(partial(stream, system), order, system.chill, loaders=2, batch=1)
+            speed.add(name, dataset.total_bytes / 1e6 / run.seconds)
+            if name in CACHES:
+                fetched.add(name, 100 * origin.counters()["read_bytes"] / dataset.total_bytes)
     return table
 
 
