@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
@@ -401,8 +402,9 @@ def test_modes_owners_and_times_go_through(site):
     os.symlink("f", site.fast / "link")
     os.mkdir(site.fast / "folder")
     owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    tomorrow = (int(time.time()) + 86_400) * 10**9 + 7  # a check of the link would move a past one
     for number, name in enumerate(["f", "folder", "link"]):
-        times = 1_000_000_007 + number, -86_400_000_000_123 - number
+        times = tomorrow + number, -86_400_000_000_123 - number
         os.chown(site.fast / name, owner[0], -1, follow_symlinks=False)
         os.chown(site.fast / name, -1, owner[1], follow_symlinks=False)
         os.utime(site.fast / name, ns=times, follow_symlinks=False)
@@ -412,7 +414,7 @@ def test_modes_owners_and_times_go_through(site):
     assert os.stat(site.data / "f").st_mode == 0o102750
     subprocess.run(["touch", "-m", site.fast / "f"], check=True)
     s = os.stat(site.data / "f")
-    assert (s.st_atime_ns, s.st_mtime_ns) == (1_000_000_007, s.st_ctime_ns)
+    assert (s.st_atime_ns, s.st_mtime_ns) == (tomorrow, s.st_ctime_ns)
 
 
 def test_the_umask_applies_unless_there_is_a_default_acl(site):
