@@ -19,6 +19,7 @@ from cachefs.core.outlook import Outlook
 from cachefs.state.board import Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import BLOCKS
+from cachefs.store.disk import spare_bytes
 from cachefs.store.environment import is_shortage
 from cachefs.store.folder import claim
 from cachefs.store.segments import (
@@ -129,13 +130,8 @@ class Space:
                 if not SEGMENT_NAME.fullmatch(item.name):
                     other_bytes += item.stat(follow_symlinks=False).st_blocks * 512
         self._other_bytes = other_bytes
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        disk = os.statvfs(folder)
-        keep_free = max(
-            config.min_free_bytes, config.min_free_share * disk.f_blocks * disk.f_frsize
-        )
-        room = max(0, self.used_bytes + int(disk.f_bavail * disk.f_frsize - keep_free))
+        spare = spare_bytes(folder, config.min_free_bytes, config.min_free_share)
+        room = max(0, self.used_bytes + spare)
         self.limit_bytes = room if config.size_bytes is None else min(room, config.size_bytes)
 
     def make_room(self, incoming_bytes: int) -> bool:

@@ -18,21 +18,14 @@ from cachefs.config import MountConfig
 from cachefs.daemon.unmount import is_dead, unmount
 from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
-from cachefs.origin.folder import Descriptor, is_empty
+from cachefs.origin.folder import is_empty
 from cachefs.service.logs import LOG_NAME
 from cachefs.shared.admission import admit_shared
 from cachefs.store import folder, label, metadata, snapshot
+from cachefs.store.disk import unfit_filesystem
 from cachefs.store.label import Label
 from cachefs.store.segments import SEGMENT_NAME
 
-# LMDB's map and a lock are not to be trusted on these.
-_NETWORK_FILESYSTEMS = {
-    0x6969: "NFS",
-    0xFF534D42: "CIFS",
-    0xFE534D42: "SMB",
-    0x65735546: "FUSE",
-    0x01021997: "9p",
-}
 _LOCK_PATIENCE_S = 2.0  # a daemon that was just killed takes a moment to let go
 _LABEL_PATIENCE_S = 10  # damage can make LMDB loop
 
@@ -146,15 +139,11 @@ def _claim_cache(cache: str) -> None:
 
 
 def _check_cache(cache: str) -> None:
-    nearest = cache
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    with Descriptor(os.open(nearest, os.O_PATH)) as disk:
-        if kind := _NETWORK_FILESYSTEMS.get(linux.filesystem_magic(disk.fd)):
-            raise CachefsError(
-                f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
-            )
-    names = folder.contents(cache) if nearest == cache else set()
+    if kind := unfit_filesystem(cache):
+        raise CachefsError(
+            f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
+        )
+    names = folder.contents(cache) if os.path.exists(cache) else set()
     # Anybody's folder may hold a file named like the log, and claiming it would lock others out.
     if not (any(map(_is_stored, names)) or all(name.startswith(LOG_NAME) for name in names)):
         raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from cachefs.doctor import disks
 from cachefs.doctor.mounts import survey
 from cachefs.doctor.verdict import MIN_ROOM_BYTES
+from cachefs.store.disk import nearest_existing, unfit_filesystem
 from cachefs.units import format_size
 
 OLDEST_KERNEL = (5, 4)
@@ -140,7 +141,7 @@ def check_mounts() -> Iterator[Finding]:
 
 
 def check_cache_disk(cache_dir: str, room_bytes: int) -> Finding:
-    folder, elsewhere = disks.nearest_existing(cache_dir), "point --cache-dir at a local SSD"
+    folder, elsewhere = nearest_existing(cache_dir), "point --cache-dir at a local SSD"
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
@@ -148,7 +149,7 @@ def check_cache_disk(cache_dir: str, room_bytes: int) -> Finding:
         return Finding("cache", "fail", text, "point --cache-dir at a folder of yours on an SSD")
     storage = disks.storage_of(folder)
     text = f"{cache_dir} is on {storage}, with room for {format_size(room_bytes)}"
-    if storage.kind in ("network", "fuse"):  # `mount` refuses these
+    if storage.kind == "network" or unfit_filesystem(folder):
         return Finding("cache", "fail", text, elsewhere)
     if storage.slow:
         return Finding("cache", "warn", text, elsewhere)

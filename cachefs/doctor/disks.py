@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cachefs.store.disk import nearest_existing
+
 Kind = Literal["ssd", "spinning", "card", "virtual", "network", "fuse", "memory", "unknown"]
 
 DESCRIPTIONS: dict[Kind, str] = {
@@ -39,14 +41,6 @@ class Storage(NamedTuple):
 
     def __str__(self) -> str:
         return f"{DESCRIPTIONS[self.kind]} ({self.filesystem})"
-
-
-def nearest_existing(path: str) -> str:
-    """`path`, or the folder in which it would be created."""
-    path = os.path.abspath(path)
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return path
 
 
 def storage_of(path: str) -> Storage:

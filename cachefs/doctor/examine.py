@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import statistics
 from dataclasses import dataclass, field
 
@@ -13,6 +12,7 @@ from cachefs.doctor import checks, disks, sample
 from cachefs.doctor.checks import Finding
 from cachefs.doctor.deadline import NoAnswer, within
 from cachefs.doctor.verdict import Machine, Verdict, judge
+from cachefs.store.disk import nearest_existing, spare_bytes
 from cachefs.units import (
     DEFAULT_MIN_FREE,
     format_count,
@@ -57,7 +57,7 @@ def examine(question: Question) -> Report:
         return report
     origin_storage, found = measured
     try:
-        latency_s = sample.sample_cache_disk(disks.nearest_existing(cache_dir), found.read_sizes)
+        latency_s = sample.sample_cache_disk(nearest_existing(cache_dir), found.read_sizes)
     except OSError as error:
         text = f"cannot measure the cache's disk: {error.strerror}"
         report.findings.append(Finding("cache", "fail", text, "choose another with --cache-dir"))
@@ -98,9 +98,7 @@ def _behind_any_mount(path: str, report: Report) -> str | None:
 
 
 def _room_bytes(cache_dir: str, question: Question) -> int:
-    disk = shutil.disk_usage(disks.nearest_existing(cache_dir))
-    reserve_bytes, reserve_share = question.min_free
-    room = max(0, disk.free - max(reserve_bytes, int(reserve_share * disk.total)))
+    room = max(0, spare_bytes(cache_dir, *question.min_free))
     return room if question.size_bytes is None else min(room, question.size_bytes)
 
 

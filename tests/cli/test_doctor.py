@@ -99,6 +99,12 @@ def test_faults_of_the_machine_have_remedies(tmp_path, monkeypatch):
         assert finding.level == level and remedy in finding.remedy
 
 
+def test_a_cache_that_mount_would_refuse_fails_even_on_an_ssd(slow, monkeypatch):
+    """ntfs-3g, for one, is FUSE on a block device."""
+    monkeypatch.setattr(disks, "storage_of", lambda path: disks.Storage("ssd", "fuseblk", 1))
+    assert checks.check_cache_disk(str(slow.path / "cache"), 1 << 40).level == "fail"
+
+
 def test_a_small_tree_is_counted_and_a_large_one_estimated(dataset, monkeypatch):
     (dataset / "class0/loop").symlink_to(dataset)
     os.mkfifo(dataset / "class0/pipe")

@@ -53,6 +53,11 @@ def test_a_wrong_path_or_layout(data, tmp_path, origin, mountpoint, cache, cause
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_cache_on_fuse(data, slow, tmp_path):
+    refuse(data, tmp_path / "fast", slow.path / "new/cache", "is on FUSE")
+    assert os.listdir(data) == []
+
+
 def test_a_log_among_other_files_does_not_make_a_folder_a_cache(data, tmp_path):
     (ssd := tmp_path / "ssd").mkdir()
     ssd.chmod(0o755)
