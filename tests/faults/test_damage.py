@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from cachefs.store.segments import PAGE_BYTES
+from tests.faults import sabotage
 from tests.faults.checks import assert_caches_again, assert_reads, origin_bytes_for
 from tests.harness import cachefs, eventually, make_files
 from tools.soak.disk import flip
@@ -157,6 +158,34 @@ def test_running_out_of_descriptors_is_not_taken_for_damage(data, files, mount):
             fast.read(next(iter(files)))
     assert origin_bytes_for(fast, files) == 0
     assert fast.status()["errors"]["checksum"] == 0
+
+
+def test_nearly_empty_segments_are_merged_and_a_shortage_only_delays_it(data, mount, trigger):
+    files = make_files(data, 256, 30_000)
+    kept = dict(list(files.items())[::16])
+    trap = sabotage.command("cachefs.core.space:Space.store", sabotage.lack_memory, trigger)
+    fast = mount(data, "--size", "64M", command=trap)
+    assert_reads(fast, files)
+    eventually(lambda: fast.status()["cached_files"] == len(files))
+    segments = set(fast.cache.glob("content-*"))
+    assert len(segments) >= 3
+    trigger.touch()
+    evicted = [fast / name for name in files.keys() - kept.keys()]
+    assert "Cannot allocate memory" in cachefs("evict", *evicted, check=False).stderr
+    trigger.unlink()
+    eventually(lambda: len(segments & set(fast.cache.glob("content-*"))) <= 1)
+    assert origin_bytes_for(fast, kept) == 0
+
+
+def test_verify_does_not_take_a_shortage_for_damage(data, files, mount, trigger):
+    point = "cachefs.store.snapshot:verify_array"
+    fast = mount(data, command=sabotage.command(point, sabotage.lack_memory, trigger))
+    fast.warm(files)
+    fast.remount()
+    trigger.touch()
+    assert "Cannot allocate memory" in cachefs("verify", fast.path, check=False).stderr
+    trigger.unlink()
+    assert fast.verify()["damaged"] == fast.status()["errors"]["checksum"] == 0
 
 
 def test_a_deleted_cache_folder_is_made_private_and_locked_again(data, files, mount, tmp_path):
