@@ -1,6 +1,7 @@
 """Debian's redis-server on loopback, and a proxy that makes it misbehave."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import threading
@@ -15,10 +16,16 @@ from tests.harness import eventually
 # For tests that count hits, which a time-out on a crowded machine would turn into misses.
 PATIENT = "socket_timeout=10"
 
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = iter(range(20_000 + _WORKER, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free while its server is down: the kernel hands out none this low."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("this worker's ports are used up")
 
 
 class Redis:
