@@ -16,8 +16,8 @@ from tests.harness import eventually
 # For tests that count hits, which a time-out on a crowded machine would turn into misses.
 PATIENT = "socket_timeout=10"
 
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_PORTS = iter(range(20_000 + _WORKER, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+_FIRST_PORT = 10_000 + os.getpid() % 101 * 200  # workers' pids are close, so their ranges differ
+_PORTS = iter(range(_FIRST_PORT, 32_768))
 
 
 def free_port():
