@@ -64,7 +64,9 @@ class Outlook:
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
             for node in nodes[predicted[is_open] & (sizes > tables.block_bytes)].tolist():
-                self._policy.expect(tables.blocks(node))
+                with tables.lock:
+                    rows = np.array(tables.blocks(node), int)
+                self._policy.expect(rows[np.asarray(tables.block_segment)[rows] != 0])
             # A small file's open stands for its read, which the page cache may hide from us.
             small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
             blocks = events["block"].copy()

@@ -23,6 +23,7 @@ PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what o
 WINDOW_SHARE = 0.10  # of the capacity: what look-ahead may take even from blocks needed later
 
 _RESIDENT, _UNREAD, _STRAY = 1, 2, 4
+_PATIENCE = 2  # for an open file's reader, in reads of as many blocks as the cache holds
 _MOST_HIT_MARKS = 4096  # even, so that merging pairs leaves none out
 
 # The order of eviction.
@@ -64,10 +65,12 @@ class Policy:
         self._used[blocks] = self._clock
         self._state[blocks] = _UNREAD
 
-    def expect(self, blocks: range) -> None:
-        """A plan's reader has come to these, so the plan no longer speaks for them."""
-        self._grow(np.array(blocks[-1:], np.int64))
-        self._state[blocks.start : blocks.stop] |= _UNREAD
+    def expect(self, blocks: np.ndarray) -> None:
+        """A plan's reader has come to these stored blocks, so the plan no longer holds them."""
+        self._grow(blocks)
+        self._note_hits(blocks, self._clock)
+        self._used[blocks] = self._clock
+        self._state[blocks] |= _UNREAD
 
     def touch(self, blocks: np.ndarray, predicted: np.ndarray) -> None:
         """The blocks were read, in this order; `predicted` says which of them a plan foresaw."""
@@ -75,9 +78,7 @@ class Policy:
             return
         self._grow(blocks)
         state = self._state[blocks]
-        hits = blocks[state & _RESIDENT != 0]
-        if len(hits):
-            self._mark_hit(int(self._used[hits].min()), self._clock + len(blocks))
+        self._note_hits(blocks, self._clock + len(blocks))
         self._used[blocks] = self._clock + np.arange(len(blocks))
         self._clock += len(blocks)
         self._state[blocks] = state & _RESIDENT | np.where(predicted, 0, _STRAY).astype(np.uint8)
@@ -113,7 +114,7 @@ class Policy:
         state = self._state[held.blocks]
         planned = np.isfinite(held.next_use)
         free = ~(planned | held.pinned | held.dead)
-        in_hand = self._in_hand(held, state & _UNREAD != 0)
+        in_hand = self._in_hand(held)
         resident = state & _RESIDENT != 0
         rank = np.where(resident, _IDLE, _PASSING).astype(np.uint8)
 
@@ -139,22 +140,29 @@ class Policy:
             rank[kept] = _IN_USE
             self._state[held.blocks[kept]] |= _RESIDENT
 
-        rank[stale] = _STALE
         rank[planned] = _NEEDED_LATER
         rank[newest] = rank[in_hand] = _IN_USE
+        rank[stale] = _STALE
         rank[held.next_use < pressure.soon] = _NEEDED_SOON
         rank[held.pinned] = _PINNED
         rank[held.dead] = _DEAD
         return rank
 
-    def _in_hand(self, held: Holdings, unread: np.ndarray) -> np.ndarray:
+    def _in_hand(self, held: Holdings) -> np.ndarray:
         """Of each open file, the block that was read last and those that await their reader.
 
         No plan protects them: the next use that it gives an open file is in the next epoch.
+        They do not wait for ever, as a loader may keep a file open and never come back to it.
         """
-        is_open = held.open_file != 0
-        read = self._oldest_first(held, np.flatnonzero(is_open & ~unread))[::-1]
-        in_hand = is_open & unread
+        places = np.flatnonzero(held.open_file)
+        lapsed = self._used[held.blocks[places]] <= self._clock - _PATIENCE * len(held.blocks)
+        # For good, or each of them that gave way to smaller blocks would buy the others more time.
+        self._state[held.blocks[places[lapsed]]] &= _RESIDENT | _STRAY
+        places = places[~lapsed]
+        unread = self._state[held.blocks[places]] & _UNREAD != 0
+        read = self._oldest_first(held, places[~unread])[::-1]
+        in_hand = np.zeros(len(held.blocks), bool)
+        in_hand[places[unread]] = True
         in_hand[read[np.unique(held.open_file[read], return_index=True)[1]]] = True
         return in_hand
 
@@ -177,6 +185,11 @@ class Policy:
         ages = np.append(self._used[held.blocks[residents]], self._clock)
         count = int(np.count_nonzero(ages[last_needed] < stale_before))
         return passing[:count], residents[: last_needed[count - 1] + 1 if count else 0]
+
+    def _note_hits(self, blocks: np.ndarray, now: int) -> None:
+        hits = blocks[self._state[blocks] & _RESIDENT != 0]
+        if len(hits):
+            self._mark_hit(int(self._used[hits].min()), now)
 
     def _mark_hit(self, previous_use: int, now: int) -> None:
         keep = bisect_left(self._hit_ages, previous_use)

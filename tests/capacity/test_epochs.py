@@ -1,5 +1,6 @@
 """Epochs over more data than the cache holds."""
 
+import contextlib
 import errno
 import os
 
@@ -97,6 +98,25 @@ def test_an_open_file_stays_until_its_reader_has_had_it(data, slow, mount, size,
         os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         slow.fail("read", errno.EIO, "shard")
         assert shard.readall() == content
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, planned):
+    shards = {f"shard{n}": make_large(data / f"shard{n}", 3 * MIB, n) for n in range(4)}
+    files = make_files(data, 48, 128 << 10)
+    fast = mount(slow.path, "--size", "13M")
+    assert fast.warm(shards)["fetched"] == len(shards)
+    with contextlib.ExitStack() as held:
+        for name in shards:
+            held.enter_context(open(fast / name, "rb", 0))
+        for epoch in range(4):
+            fast.verify()
+            slow.reset()
+            if planned:
+                fast.warm(shuffled(files, epoch))
+                fast.warm(shuffled(files, epoch + 1))
+            read_all(fast, files, shuffled(files, epoch), readers=1)
+    assert fetched(slow) < 0.2 * total(files)
 
 
 def test_the_next_list_is_fetched_before_its_reader_arrives(files, slow, fast):

@@ -106,10 +106,21 @@ def test_each_open_file_keeps_the_block_being_read_and_those_fetched_for_it(next
 def test_blocks_from_an_earlier_epoch_await_their_reader_only_while_it_has_the_file_open():
     shelf = Shelf()
     shelf.read(range(100))
-    shelf.policy.expect(range(10, 20))
-    shelf.policy.expect(range(30, 40))
+    shelf.policy.expect(np.arange(10, 20))
+    shelf.policy.expect(np.arange(30, 40))
     shelf.held.open_file[10:20] = 1
-    assert set(range(100)) - set(shelf.victims(87)) == {*range(10, 20), 97, 98, 99}
+    shelf.held.next_use[:] = 1000 - np.arange(100)
+    assert sorted(shelf.victims(90)) == [*range(10), *range(20, 100)]
+
+
+@pytest.mark.parametrize(("reads", "is_kept"), [(150, True), (250, False)])
+def test_an_open_file_does_not_wait_for_its_reader_for_ever(reads, is_kept):
+    shelf = Shelf()
+    shelf.held.next_use[:] = 1000 - np.arange(100)
+    shelf.held.open_file[:50] = 1
+    shelf.policy.expect(np.arange(1, 50))
+    shelf.read([0, *(50 + np.arange(reads) % 50)])
+    assert sorted(shelf.victims(50)) == list(range(50, 100) if is_kept else range(50))
 
 
 def test_the_record_of_hits_stays_short_and_keeps_the_latest(monkeypatch):

@@ -99,7 +99,7 @@ class Server:
             access = request[_BODY] & os.O_ACCMODE
             if access == os.O_RDONLY and hits.open(node):
                 body = _OPENED
-            if access != os.O_WRONLY:  # only now: a file that is noted but not open may be evicted
+            if access != os.O_WRONLY:  # only now: a hit that is noted but not open may be evicted
                 hits.note(node, 0, pid, uid)
                 companion.note_open(self._board, pid)
         elif opcode == RELEASE:
