@@ -4,8 +4,16 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.capacity.loads import FILE_BYTES, MIB, du_within, fetched, make_large, read_all
-from tests.harness import eventually, make_files
+from tests.capacity.loads import (
+    FILE_BYTES,
+    MIB,
+    du_within,
+    fetched,
+    make_large,
+    read_all,
+    until_quiet,
+)
+from tests.harness import make_files
 
 
 def make_sparse(path, size):
@@ -43,9 +51,14 @@ def test_seeks_fetch_only_their_neighbourhood(data, slow, mount):
 def test_a_scan_is_read_ahead(data, slow, mount):
     make_sparse(data / "video", 400 * MIB)
     with open(mount(slow.path) / "video", "rb", 0) as file:
-        for _ in range(8):
-            file.read(MIB)
-        eventually(lambda: slow.counters()["read_bytes"] >= 16 * MIB)
+
+        def is_ahead():  # the lead is renewed at each miss, so at any one place it may be short
+            for _ in range(8):
+                file.read(MIB)
+            until_quiet(slow)
+            return slow.counters()["read_bytes"] >= file.tell() + 8 * MIB
+
+        assert any(is_ahead() for _ in range(6))
 
 
 def test_the_tail_does_not_wait_for_the_middle(data, slow, mount):
