@@ -46,6 +46,20 @@ def test_files_are_fed_again_after_the_kernel_has_dropped_their_inodes(data, mou
         assert fast.status()["opens_by_tier"]["ram"] >= before["opens_by_tier"]["ram"] + 196
 
 
+def test_an_open_file_is_not_fed(data, mount):
+    """A store can wait, unkillably, for a page that the file's reader has locked."""
+    files, fast = make_files(data, 100, 10_000), mount(data)
+    order = list(files)
+    fast.warm(order)
+    with open(fast / order[50], "rb", 0) as held:
+        fast.warm(order)
+        assert [fast.read(name) for name in order[:4]] == [files[name] for name in order[:4]]
+        eventually(lambda: fast.status()["plans"][-1]["fed_ahead"] >= 95)
+        served = fast.status()["ssd_bytes"]
+        assert held.read() == files[order[50]]
+        assert fast.status()["ssd_bytes"] == served + 10_000
+
+
 def join_companion(fast, files):
     """Reads as a lone reader until the companion has come, and returns its pid."""
     companion, everywhere = fast.pids_of("server")[0], os.sched_getaffinity(0)
