@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1.0
 _CLEAN_ATTEMPTS = 3
+_SHORTAGE_PATIENCE_S, _SHORTAGE_POLL_S = 3.0, 0.1
 _CROWDED_SHARE = 0.8
 _MOST_TIME_SHARE = 0.03
 _MOST_SPACE_SHARE = 0.5  # of the limit
@@ -65,17 +66,11 @@ class Checkpoints:
         try:
             if flags[Flag.METADATA_CRASHED]:
                 raise DamagedError
-            if manifest := snapshot.read_manifest(self._metadata):
-                self._require_own(manifest)
-                self._hashes = manifest["pages"]
-                if first:
-                    self._load_tables(manifest)
-                plans = [self._load_plan(fields) for fields in manifest["plans"]]
+            manifest, plans = self._read(with_tables=True) if first else self._read_as_successor()
         except (DamagedError, OSError) as error:
             if first and is_shortage(error):
                 raise  # better no mount than an emptied cache
             self._note_damage()
-            manifest = None
             if first:
                 tables.reset()
         flags[Flag.METADATA_CRASHED] = 0
@@ -202,6 +197,27 @@ class Checkpoints:
         if read_label(state.config.cache_path) != state.label:
             write_label(state.config.cache_path, state.label)
         return True
+
+    def _read(self, with_tables: bool) -> tuple[dict[str, Any] | None, list[Plan]]:
+        manifest = snapshot.read_manifest(self._metadata)
+        if not manifest:
+            return None, []
+        self._require_own(manifest)
+        self._hashes = manifest["pages"]
+        if with_tables:
+            self._load_tables(manifest)
+        return manifest, [self._load_plan(fields) for fields in manifest["plans"]]
+
+    def _read_as_successor(self) -> tuple[dict[str, Any] | None, list[Plan]]:
+        """The shortage that ended a keeper may outlast it. Misses wait meanwhile, so not long."""
+        deadline = time.monotonic() + _SHORTAGE_PATIENCE_S
+        while True:
+            try:
+                return self._read(with_tables=False)
+            except OSError as error:
+                if not is_shortage(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(_SHORTAGE_POLL_S)
 
     def _require_own(self, manifest: dict[str, Any]) -> None:
         """A file that was copied in from another cache has good checksums, too."""

@@ -44,6 +44,11 @@ def lack_memory(trigger):
     raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
 
+def lack_memory_once(trigger):
+    os.unlink(trigger)
+    lack_memory(trigger)
+
+
 def lack_the_call(trigger):
     raise OSError(errno.ENOSYS, "Function not implemented")
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.faults import sabotage
 from tests.faults.checks import await_exit, errno_of, kill, origin_bytes_for
-from tests.harness import eventually
+from tests.harness import eventually, make_files
 from tests.semantics.object_store import object_store
 
 
@@ -70,3 +70,20 @@ def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount
     fast.expect_faults = True
     trigger.touch()
     assert fast.status()["errors"]["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("shortage", "plans"), [(sabotage.lack_memory_once, [20]), (sabotage.lack_memory, [])]
+)
+def test_a_successor_waits_out_a_shortage_but_not_for_ever(data, mount, trigger, shortage, plans):
+    files = make_files(data, 20, 10_000)
+    trap = sabotage.command("cachefs.store.snapshot:load_array", shortage, trigger)
+    fast = mount(data, command=trap)
+    fast.expect_faults = True
+    fast.warm(files)
+    trigger.touch()
+    keepers = fast.pids_of("keeper")
+    kill(*keepers)
+    await_exit(keepers)
+    assert [plan["files"] for plan in fast.status()["plans"]] == plans
+    assert origin_bytes_for(fast, files) == 0
