@@ -63,10 +63,7 @@ class Outlook:
             predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
-            for node in nodes[predicted[is_open] & (sizes > tables.block_bytes)].tolist():
-                with tables.lock:
-                    rows = np.array(tables.blocks(node), int)
-                self._policy.expect(rows[np.asarray(tables.block_segment)[rows] != 0])
+            self._expect(self.follower.reached)
             # A small file's open stands for its read, which the page cache may hide from us.
             small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
             blocks = events["block"].copy()
@@ -126,6 +123,16 @@ class Outlook:
             blocks = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) != 0)
         blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
         return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
+
+    def _expect(self, entries: list[int]) -> None:
+        """Their turn in a plan has come, and a large file is read long after it is opened."""
+        tables = self._tables
+        nodes = np.asarray(tables.entry_node)[entries]
+        for node in set(nodes[np.asarray(tables.sizes)[nodes] > tables.block_bytes].tolist()):
+            with tables.lock:
+                rows = tables.blocks(node)
+            segments = np.asarray(tables.block_segment)[rows.start : rows.stop]
+            self._policy.expect(rows.start + np.flatnonzero(segments))
 
     def _holdings(self) -> Holdings:
         tables = self._tables

@@ -100,8 +100,8 @@ def test_an_open_file_stays_until_its_reader_has_had_it(data, slow, mount, size,
         assert shard.readall() == content
 
 
-@pytest.mark.parametrize("planned", [False, True])
-def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, planned):
+@pytest.mark.parametrize(("planned", "reopened"), [(False, False), (True, False), (False, True)])
+def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, planned, reopened):
     shards = {f"shard{n}": make_large(data / f"shard{n}", 3 * MIB, n) for n in range(4)}
     files = make_files(data, 48, 128 << 10)
     fast = mount(slow.path, "--size", "13M")
@@ -112,6 +112,8 @@ def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, pla
         for epoch in range(4):
             fast.verify()
             slow.reset()
+            for name in shards if reopened else ():
+                os.close(os.open(fast / name, os.O_RDONLY))
             if planned:
                 fast.warm(shuffled(files, epoch))
                 fast.warm(shuffled(files, epoch + 1))

@@ -123,6 +123,32 @@ def test_an_open_file_does_not_wait_for_its_reader_for_ever(reads, is_kept):
     assert sorted(shelf.victims(50)) == list(range(50, 100) if is_kept else range(50))
 
 
+def test_a_claim_that_has_lapsed_does_not_revive_when_the_cache_holds_more_blocks():
+    shelf = Shelf()
+    shelf.held.next_use[:] = 1000 - np.arange(100)
+    shelf.held.open_file[:50] = 1
+    shelf.policy.expect(np.arange(50))
+    shelf.read(50 + np.arange(150) % 10)
+    fewer = Holdings(*(column[:60] for column in shelf.held))
+    shelf.policy.spare_bytes(fewer, Pressure(100, 10, 0), 0)
+    assert len(set(shelf.victims(50)) & set(range(50))) >= 49  # all but the one "being read"
+
+
+@pytest.mark.parametrize("reached", [False, True])
+def test_residents_are_not_stale_while_a_plan_reaches_others_as_old(reached):
+    shelf = Shelf()
+    shelf.read(range(100))
+    shelf.policy.spare_bytes(shelf.held, Pressure(100, 10, 0), 0)  # makes them residents
+    passing = np.arange(80, 90)
+    shelf.held.dead[passing] = True
+    assert shelf.victims(1) == passing.tolist()
+    shelf.held.dead[passing] = False
+    if reached:
+        shelf.policy.expect(np.array([0]))
+    shelf.policy.admit(passing)
+    assert any(block < 80 for block in shelf.victims(5, capacity=90)) != reached
+
+
 def test_the_record_of_hits_stays_short_and_keeps_the_latest(monkeypatch):
     monkeypatch.setattr("cachefs.plan.policy._MOST_HIT_MARKS", 8)
     policy = Policy()
