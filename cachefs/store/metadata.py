@@ -7,6 +7,7 @@ threads may call.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import struct
 import threading
@@ -67,6 +68,8 @@ class Metadata:
         chunks: list[bytes] = []
         with self._transaction(write=False) as transaction:
             while chunk := transaction.get(key + _CHUNK_NUMBER.pack(len(chunks))):
+                if len(chunk) > _CHUNK_BYTES:  # a damaged length could exhaust memory
+                    raise DamagedError
                 chunks.append(bytes(chunk))
             if not chunks:
                 return None
@@ -115,11 +118,13 @@ class Metadata:
             self._entered(True)
             try:
                 environment = self._opened(write)
-                with environment.begin(write=write) as transaction:
+                with environment.begin(write=write, buffers=True) as transaction:
                     yield transaction
                 status = os.stat(self._path)
                 self._identity = status.st_ino, status.st_size
-            except (lmdb.Error, MemoryError) as error:  # a damaged length can be vast
+            except MemoryError as error:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from error
+            except lmdb.Error as error:
                 self.close()  # after a failed commit LMDB refuses every other
                 raise system_error(error) or DamagedError from error
             finally:

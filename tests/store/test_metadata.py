@@ -1,8 +1,10 @@
 """The metadata environment, the snapshots in it, and the label beside it."""
 
+import errno
 import json
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,6 +78,23 @@ def test_a_disk_that_refuses_is_not_taken_for_damage(disk):
         commit(metadata, {b"key": b"other"})
     assert metadata.get(b"key") == b"value"
     metadata.close()
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage(metadata):
+    commit(metadata, {b"key": b"value"})
+    with mock.patch.object(metadata, "_decompressor") as decompressor:
+        decompressor.decompress.side_effect = MemoryError
+        with pytest.raises(OSError, match=os.strerror(errno.ENOMEM)):
+            metadata.get(b"key")
+    assert metadata.get(b"key") == b"value"
+
+
+def test_a_chunk_that_is_too_long_is_damage(metadata, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("cachefs.store.metadata._CHUNK_BYTES", 1 << 20)
+        commit(metadata, {b"key": random.Random(0).randbytes(500_000)})
+    with pytest.raises(DamagedError):
+        metadata.get(b"key")
 
 
 def test_a_snapshot_writes_only_what_differs(metadata):
