@@ -44,8 +44,11 @@ def lack_memory(trigger):
     raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
 
-def lack_memory_once(trigger):
-    os.unlink(trigger)
+def lack_memory_ten_times(trigger):
+    with open(trigger, "ab") as tally:
+        tally.write(b".")
+        if tally.tell() == 10:
+            os.unlink(trigger)
     lack_memory(trigger)
 
 

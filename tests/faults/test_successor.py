@@ -73,7 +73,7 @@ def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount
 
 
 @pytest.mark.parametrize(
-    ("shortage", "plans"), [(sabotage.lack_memory_once, [20]), (sabotage.lack_memory, [])]
+    ("shortage", "plans"), [(sabotage.lack_memory_ten_times, [20]), (sabotage.lack_memory, [])]
 )
 def test_a_successor_waits_out_a_shortage_but_not_for_ever(data, mount, trigger, shortage, plans):
     files = make_files(data, 20, 10_000)
