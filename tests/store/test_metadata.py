@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -89,12 +90,17 @@ def test_a_lack_of_memory_is_not_taken_for_damage(metadata):
     assert metadata.get(b"key") == b"value"
 
 
-def test_a_chunk_that_is_too_long_is_damage(metadata, monkeypatch):
+def test_a_chunk_that_is_too_long_is_damage_and_is_not_copied(metadata, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("cachefs.store.metadata._CHUNK_BYTES", 1 << 20)
         commit(metadata, {b"key": random.Random(0).randbytes(500_000)})
-    with pytest.raises(DamagedError):
-        metadata.get(b"key")
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamagedError):
+            metadata.get(b"key")
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_snapshot_writes_only_what_differs(metadata):
