@@ -37,6 +37,7 @@ class Outlook:
         self.opened_bytes = 0
         self._pinned_bytes = 0  # as of the last ranking
         self._read_early: set[int] = set()  # blocks that were read on their way to the store
+        self._unread_claims = np.zeros(0, np.uint32)  # nodes: open and unread since `_claim`
 
     @property
     def lost_events(self) -> int:
@@ -63,13 +64,15 @@ class Outlook:
             predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
-            self._expect(self.follower.reached)
             # A small file's open stands for its read, which the page cache may hide from us.
             small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
             blocks = events["block"].copy()
             blocks[is_open] = np.where(small, np.asarray(tables.node_data)[nodes], 0)
             stored = np.asarray(tables.block_segment)[blocks] != 0
             self._policy.touch(blocks[stored], predicted[stored])
+            large = nodes[predicted[is_open] & (sizes > tables.block_bytes)]
+            if len(large) or len(self._unread_claims):
+                self._claim(opened=large, read=events["node"][~is_open])
             if len(self._read_early) > _MOST_READ_EARLY:  # the store takes nothing
                 self._read_early.clear()
             self._read_early.update(blocks[~stored & ~is_open].tolist())
@@ -124,15 +127,20 @@ class Outlook:
         blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
         return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
 
-    def _expect(self, entries: list[int]) -> None:
-        """Their turn in a plan has come, and a large file is read long after it is opened."""
-        tables = self._tables
-        nodes = np.asarray(tables.entry_node)[entries]
-        for node in set(nodes[np.asarray(tables.sizes)[nodes] > tables.block_bytes].tolist()):
+    def _claim(self, opened: np.ndarray, read: np.ndarray) -> None:
+        """Keep large files that were opened in a plan's order, as they are read long after.
+
+        Not anew for one that has only lain open since, or its claim would never lapse.
+        """
+        tables, unread = self._tables, self._unread_claims
+        unread = unread[tables.are_open(unread) & ~np.isin(unread, read)]
+        claimed = np.setdiff1d(opened, unread)
+        for node in claimed.tolist():
             with tables.lock:
                 rows = tables.blocks(node)
             segments = np.asarray(tables.block_segment)[rows.start : rows.stop]
             self._policy.expect(rows.start + np.flatnonzero(segments))
+        self._unread_claims = np.append(unread, claimed)
 
     def _holdings(self) -> Holdings:
         tables = self._tables

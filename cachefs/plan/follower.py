@@ -42,7 +42,6 @@ class Follower:
         self.plans: list[Plan] = []  # oldest first
         self._opens = self._strays = 0  # all opens; those that no plan predicted
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
-        self.reached: list[int] = []  # files whose turn in a plan came with the last opens
         self._readers: dict[int, _Reader] = {}
         self._latest = _Reader()
         self._first_files: set[int] = set()  # of the plans that wait
@@ -90,7 +89,7 @@ class Follower:
             if plan.index_is_stale():
                 plan.reindex()
         self._first_files = {p.file_at[0] for p in self.plans if p.state == WAITING and len(p)}
-        verdicts, self.reached = [], []
+        verdicts = []
         for file, thread in zip(files, threads, strict=True) if self.plans else ():
             reader = self._readers.get(thread)
             if reader is None:  # a new worker, or a process for each file, goes on from the last
@@ -203,7 +202,6 @@ class Follower:
                     return False
         reader.position = position
         plan.mark_at[position] |= SEEN
-        self.reached.append(file)
         plan.opens += 1
         plan.predicted += 1
         return True
@@ -234,7 +232,6 @@ class Follower:
         if plan.state == WAITING:
             plan.opens = plan.predicted = 0  # it was not this plan's turn before
         plan.marks[trail] |= SEEN
-        self.reached += plan.files[trail].tolist()
         plan.predicted += len(trail)
         plan.opens = max(plan.opens + 1, plan.predicted)
         if plan.state != FOLLOWING:

@@ -100,9 +100,24 @@ def test_an_open_file_stays_until_its_reader_has_had_it(data, slow, mount, size,
         assert shard.readall() == content
 
 
+def test_an_open_file_stays_in_a_second_pass_through_a_short_plan(data, slow, mount):
+    shards = {"shard": make_large(data / "shard", 6 * MIB)}
+    files = make_files(data, 30, MIB)
+    fast = mount(slow.path, "--size", SIZE)
+    fast.warm(shards)
+    read_all(fast, shards, readers=1)
+    with open(fast / "shard", "rb", 0) as shard:
+        fast.warm(files)
+        read_at_leisure(fast, files, list(files)[:8], batch=1)
+        until_quiet(slow)
+        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        slow.fail("read", errno.EIO, "shard")
+        assert shard.readall() == shards["shard"]
+
+
 @pytest.mark.parametrize(("planned", "reopened"), [(False, False), (True, False), (False, True)])
 def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, planned, reopened):
-    shards = {f"shard{n}": make_large(data / f"shard{n}", 3 * MIB, n) for n in range(4)}
+    shards = {f"shard{n}": make_large(data / f"shard{n}", 2 * MIB, n) for n in range(6)}
     files = make_files(data, 48, 128 << 10)
     fast = mount(slow.path, "--size", "13M")
     assert fast.warm(shards)["fetched"] == len(shards)

@@ -79,15 +79,6 @@ def test_one_reader_is_followed_from_its_first_open(stage):
     assert plan.state == DONE
 
 
-def test_a_file_is_reached_once_however_often_it_is_opened(stage):
-    files = shuffled(1000, 0)
-    stage.plan(files)
-    stage.play([file for file in files[100:110] for _ in range(3)])
-    assert stage.follower.reached == files[100:110]
-    assert stage.play([files[109]] * 10) == 1
-    assert stage.follower.reached == []
-
-
 @pytest.mark.parametrize(("workers", "batch"), [(2, 32), (16, 1), (256, 8), (256, 32)])
 @pytest.mark.parametrize("times", [1, 2], ids=["opened once", "opened twice"])
 def test_the_place_is_kept_with_workers_far_out_of_order(stage, workers, batch, times):
