@@ -18,7 +18,7 @@ from cachefs.core.listings import DT_DIR, DT_REG, DT_UNKNOWN
 from cachefs.core.paths import MISSING, OUTSIDE, Paths
 from cachefs.errors import CachefsError
 from cachefs.state.board import Count
-from cachefs.state.tables import BLOCKS, ENTRIES, ROOT
+from cachefs.state.tables import ENTRIES, ROOT
 from cachefs.units import format_size
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Job:
         errors, began = board.total(Count.CHECKSUM_ERRORS), time.monotonic()
         core.space.audit()
         core.checkpoints.verify()
-        rows = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) != 0)
+        rows = tables.stored_rows()
         nodes = np.unique(np.asarray(tables.block_node)[rows]).tolist()
 
         def check(node: int) -> tuple[int, bool]:

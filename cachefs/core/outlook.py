@@ -123,7 +123,7 @@ class Outlook:
         with tables.lock:
             wanted = np.zeros(tables.counts[NODES], bool)
             wanted[np.asarray(tables.entry_node)[entries]] = True
-            blocks = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) != 0)
+            blocks = tables.stored_rows()
         blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
         return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
 
@@ -144,7 +144,7 @@ class Outlook:
 
     def _holdings(self) -> Holdings:
         tables = self._tables
-        blocks = np.flatnonzero(tables.used(tables.block_segment, BLOCKS) != 0)
+        blocks = tables.stored_rows()
         nodes = np.asarray(tables.block_node)[blocks]
         entries = np.asarray(tables.node_entry)[nodes]
         is_open = tables.are_open(nodes)

@@ -83,12 +83,14 @@ class Space:
         """Take over whatever is on the disk, when a keeper starts."""
         tables = self._tables
         with self.lock:
-            rows = self._stored()
+            rows = self._tables.stored_rows()
             self._count(rows, 1)
             self._note_segment_numbers()
             self.audit()
             # Evictions since the last checkpoint left holes where the tables expect blocks.
-            for segment, rows in self._by_segment(self._stored()) if after_crash else ():
+            for segment, rows in (
+                self._by_segment(self._tables.stored_rows()) if after_crash else ()
+            ):
                 extent = self._segments.files[segment]
                 if extent.on_disk < extent.length:
                     starts, stops = self._segments.holes(segment)
@@ -115,7 +117,7 @@ class Space:
                     break
             else:
                 return
-            for segment, rows in self._by_segment(self._stored()):
+            for segment, rows in self._by_segment(self._tables.stored_rows()):
                 ends = np.asarray(tables.block_offset)[rows] + np.asarray(tables.block_length)[rows]
                 lost = rows[ends > (files[segment].length if segment in files else 0)]
                 self._board.count(Count.CHECKSUM_ERRORS, len(lost))
@@ -260,9 +262,6 @@ class Space:
 
     def _is_current(self, row: int, stamp: int) -> bool:
         return self._tables.node_stamp[self._tables.block_node[row]] == stamp
-
-    def _stored(self) -> np.ndarray:
-        return np.flatnonzero(self._tables.used(self._tables.block_segment, BLOCKS) != 0)
 
     def _by_segment(self, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
         segments = np.asarray(self._tables.block_segment)[rows]

@@ -244,6 +244,9 @@ class Tables:
     def place(self, row: int) -> tuple[int, int, int]:
         return self.block_segment[row], self.block_offset[row], self.block_length[row]
 
+    def stored_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.used(self.block_segment, BLOCKS) != 0)
+
     def is_stored(self, node: int) -> bool:
         rows = self.blocks(node)
         segments = self.block_segment[rows.start : rows.stop]
