@@ -38,6 +38,12 @@ def halves(files):
     return [{name: files[name] for name in list(files)[half::2]} for half in range(2)]
 
 
+def read_without_origin(slow, file):
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    slow.fail("read", errno.EIO, os.path.basename(file.name))
+    return file.readall()
+
+
 @pytest.mark.parametrize(
     ("seeds", "engine"), [((0, 1, 2), "direct"), ((0, 0, 0), "fusepy")], ids=["shuffled", "fixed"]
 )
@@ -95,9 +101,7 @@ def test_an_open_file_stays_until_its_reader_has_had_it(data, slow, mount, size,
         read_at_leisure(fast, files, list(files), batch=1)
         until_quiet(slow)
         assert fast.status()["evicted_bytes"] > 6 * MIB
-        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        slow.fail("read", errno.EIO, "shard")
-        assert shard.readall() == content
+        assert read_without_origin(slow, shard) == content
 
 
 def test_an_open_file_stays_in_a_second_pass_through_a_short_plan(data, slow, mount):
@@ -110,9 +114,8 @@ def test_an_open_file_stays_in_a_second_pass_through_a_short_plan(data, slow, mo
         fast.warm(files)
         read_at_leisure(fast, files, list(files)[:8], batch=1)
         until_quiet(slow)
-        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        slow.fail("read", errno.EIO, "shard")
-        assert shard.readall() == shards["shard"]
+        assert fast.status()["evicted_bytes"] > 0
+        assert read_without_origin(slow, shard) == shards["shard"]
 
 
 @pytest.mark.parametrize(("planned", "reopened"), [(False, False), (True, False), (False, True)])
