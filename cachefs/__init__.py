@@ -8,12 +8,12 @@ __all__ = ["announce"]
 
 TYPE_CHECKING = False  # importing `typing` for it would cost each command milliseconds
 if TYPE_CHECKING:
-    from cachefs.announcement import announce
+    from cachefs.orders.announce import announce
 
 
 def __getattr__(name: str) -> object:
     if name == "announce":
-        from cachefs.announcement import announce
+        from cachefs.orders.announce import announce
 
         return announce
     raise AttributeError(f"module 'cachefs' has no attribute {name!r}")

@@ -120,7 +120,7 @@ def mount(as_json: bool, **settings: Any) -> int:
 def _password_on_command_line(url: str | None) -> bool:
     if not url:
         return False
-    from cachefs.shared.url import parse_url
+    from cachefs.redis_tier.url import parse_url
 
     return parse_url(url).has_password and any(url in argument for argument in sys.argv)
 

@@ -46,7 +46,7 @@ def order(
     Example:
       cachefs order train.txt --epoch 3 --world-size 8 --rank 0 | cachefs warm -
     """
-    from cachefs.order import distributed_order
+    from cachefs.orders.sampler import distributed_order
 
     if more_ranks and not ranks:
         raise UsageError(f"unexpected argument {more_ranks[0]}; give one LIST, and ranks by --rank")
@@ -67,8 +67,8 @@ def order(
 
 def _read_lines(path: str) -> tuple[list[bytes], bytes]:
     """The list's lines, and what ends each: a newline, or NUL as from `find -print0`."""
-    from cachefs.index.limits import Unreadable
-    from cachefs.index.stream import Stream
+    from cachefs.orders.lists.limits import Unreadable
+    from cachefs.orders.lists.stream import Stream
 
     with click.open_file(path, "rb") as file:
         try:

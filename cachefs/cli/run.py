@@ -13,7 +13,7 @@ from cachefs.cli import options
 from cachefs.cli.locate import choose_mount
 
 if TYPE_CHECKING:
-    from cachefs.run.report import Findings
+    from cachefs.orders.pytorch.report import Findings
 
 _NO_LOADER = (
     "cachefs: no PyTorch DataLoader was seen (Python's -E, -I and -S hide them); "
@@ -44,9 +44,9 @@ def run(command: tuple[str, ...], mount: str | None, as_json: bool, quiet: bool)
       cachefs run -- python train.py --data /fast
       cachefs run -- torchrun --nproc-per-node 8 train.py --data /fast
     """
-    from cachefs.run.listener import Listener
-    from cachefs.run.process import Child, exit_like
-    from cachefs.run.watcher import Watcher
+    from cachefs.orders.pytorch.listener import Listener
+    from cachefs.orders.pytorch.process import Child, exit_like
+    from cachefs.orders.pytorch.watcher import Watcher
 
     mountpoint = choose_mount(mount).mountpoint if mount else None
     listener = Listener()
@@ -67,14 +67,14 @@ def run(command: tuple[str, ...], mount: str | None, as_json: bool, quiet: bool)
 
 
 def _environment(address: str) -> dict[str, str]:
-    from cachefs.hooks import SOCKET_VARIABLE, startup
+    from cachefs.orders.pytorch.hook import SOCKET_VARIABLE, startup
 
     folders = [*startup.__path__, os.environ.get("PYTHONPATH")]
     return {**os.environ, "PYTHONPATH": ":".join(filter(None, folders)), SOCKET_VARIABLE: address}
 
 
 def _report(findings: Findings | None, as_json: bool) -> str:
-    from cachefs.run.report import render, summarize
+    from cachefs.orders.pytorch.report import render, summarize
 
     if as_json:
         return json.dumps(summarize(findings) if findings else {"verdict": "no_loader"})

@@ -24,7 +24,7 @@ from cachefs.printable import printable
 from cachefs.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from cachefs.index.reader import Index, Options
+    from cachefs.orders.lists.reader import Index, Options
 
 Report = dict[str, Any]
 
@@ -87,7 +87,7 @@ def warm(
     INDEX is a list of files (text, CSV, JSON, JSON Lines or SQLite, compressed or not), a folder
     for all that is below it, or - for standard input. Each becomes one plan.
     """
-    from cachefs.index.reader import Index, Options
+    from cachefs.orders.lists.reader import Index, Options
 
     if cancel:
         if bases or templates or prefixes or no_wait or dry_run or strict:
@@ -139,7 +139,7 @@ def _plan_name(index_name: str) -> str:
 
 def _cancel(indexes: tuple[str, ...], explicit: str | None, as_json: bool) -> None:
     """Looks for the mount as `warm` did, so far as the index is still there to show it."""
-    from cachefs.index.reader import Index, Options
+    from cachefs.orders.lists.reader import Index, Options
 
     def clues(name: str) -> list[str]:
         if explicit is None and os.path.isfile(name):
@@ -165,8 +165,8 @@ def _warm_index(
     wait: bool,
     strict: bool,
 ) -> Report:
-    from cachefs.index.feed import COUNTS, Feed, only_files
-    from cachefs.index.view import View
+    from cachefs.orders.lists.feed import COUNTS, Feed, only_files
+    from cachefs.orders.lists.view import View
 
     mount = choose_mount(explicit, index.clues(options))
     report: Report = {
@@ -263,7 +263,7 @@ def _progress_bar() -> Iterator[Any]:
 
 
 def _total(reports: list[Report]) -> Report:
-    from cachefs.index.feed import COUNTS
+    from cachefs.orders.lists.feed import COUNTS
 
     total: Report = {key: sum(report[key] for report in reports) for key in COUNTS}
     return total | {"done": all(report["done"] for report in reports), "indexes": reports}

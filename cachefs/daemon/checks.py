@@ -19,8 +19,8 @@ from cachefs.daemon.unmount import is_dead, unmount
 from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
 from cachefs.origin.folder import is_empty
+from cachefs.redis_tier.admission import admit_shared
 from cachefs.service.logs import LOG_NAME
-from cachefs.shared.admission import admit_shared
 from cachefs.store import folder, label, metadata, snapshot
 from cachefs.store.disk import unfit_filesystem
 from cachefs.store.label import Label

@@ -23,9 +23,9 @@ from typing import Protocol
 from cachefs import linux
 from cachefs.channel import list_mounts
 from cachefs.config import MountConfig
-from cachefs.core.assembly import Core
-from cachefs.core.status import status
+from cachefs.control.status import status
 from cachefs.daemon.checks import Prepared
+from cachefs.daemon.keeper import Core
 from cachefs.engines.direct import connection
 from cachefs.engines.direct.engine import DirectEngine
 from cachefs.engines.mounting import detach

@@ -19,17 +19,17 @@ from typing import Any
 from cachefs import channel
 from cachefs.attrs import PREFERRED_IO_BYTES, Attrs
 from cachefs.config import MountConfig
-from cachefs.core.assembly import Core
-from cachefs.core.handles import READER, new_handle
-from cachefs.core.hits import Found, Hits
-from cachefs.core.tree import stale
-from cachefs.core.writing import Edit
+from cachefs.daemon.keeper import Core
 from cachefs.engines.mounting import mount_options
 from cachefs.errors import CachefsError
+from cachefs.fs.writing import Edit
+from cachefs.hits.hits import Found, Hits
 from cachefs.origin.caller import Caller
 from cachefs.state.board import KEEPER_LANE
 from cachefs.state.mount import MountState
 from cachefs.state.tables import RETIRED, ROOT
+from cachefs.tree.handles import READER, new_handle
+from cachefs.tree.tree import stale
 
 try:
     import fuse
@@ -134,7 +134,7 @@ class _Operations:
 
     def __init__(self, core: Core) -> None:
         self._core, self._tables, self._files = core, core.state.tables, core.filesystem
-        self._naming, self._writing = core.naming, core.writing
+        self._namespace, self._writing = core.namespace, core.writing
         self._hits = Hits(core.state, KEEPER_LANE)
         self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the core's handle
         self._new_links: dict[int, Found] = {}  # by thread, for the getattr that libfuse adds
@@ -182,7 +182,7 @@ class _Operations:
         self._opened(info, node, READER if hit else self._files.open(node, info.flags, caller))
 
     def create(self, path: str, mode: int, info: Any) -> None:
-        found, handle = self._naming.create(
+        found, handle = self._namespace.create(
             *self._split(path), info.flags, mode, _umask(), _caller()
         )
         self._opened(info, found[0], handle)
@@ -241,26 +241,26 @@ class _Operations:
         return self._core.commands.frame(handle, _caller(), frame)
 
     def mkdir(self, path: str, mode: int) -> None:
-        self._naming.mkdir(*self._split(path), mode, _umask(), _caller())
+        self._namespace.mkdir(*self._split(path), mode, _umask(), _caller())
 
     def mknod(self, path: str, mode: int, device: int) -> None:
-        self._naming.mknod(*self._split(path), mode, device, _umask(), _caller())
+        self._namespace.mknod(*self._split(path), mode, device, _umask(), _caller())
 
     def symlink(self, path: str, target: str) -> None:
-        found = self._naming.symlink(*self._split(path), target.encode(_ENCODING), _caller())
+        found = self._namespace.symlink(*self._split(path), target.encode(_ENCODING), _caller())
         self._new_links[threading.get_ident()] = found
 
     def link(self, path: str, existing: str) -> None:
-        self._naming.link(self._node(existing), *self._split(path), _caller())
+        self._namespace.link(self._node(existing), *self._split(path), _caller())
 
     def unlink(self, path: str) -> None:
-        self._naming.remove(*self._split(path), False, _caller())
+        self._namespace.remove(*self._split(path), False, _caller())
 
     def rmdir(self, path: str) -> None:
-        self._naming.remove(*self._split(path), True, _caller())
+        self._namespace.remove(*self._split(path), True, _caller())
 
     def rename(self, old: str, new: str) -> None:
-        self._naming.rename(*self._split(old), *self._split(new), 0, _caller())
+        self._namespace.rename(*self._split(old), *self._split(new), 0, _caller())
 
     def chmod(self, path: str, mode: int) -> None:
         self._edit(path, Edit(mode=mode))

@@ -95,7 +95,7 @@ class Board:
         self.trail_ends = [arena.column("q", 1) for _ in range(lanes)]
         self.watched_folders = arena.column("I", _MOST_WATCHES)  # inotify's number -> entry
         self.priming = arena.column("I", 2 + _PRIMED_AT_ONCE)  # a count, then entries
-        self.trail_bell, self.notice_bell = Bell(), Bell()
+        self.trail_bell, self.invalidation_bell = Bell(), Bell()
         self.server_bells = [Bell() for _ in range(FIRST_SERVER_LANE, lanes)]
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each
         os.set_blocking(self.feed_in, False)

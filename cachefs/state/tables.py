@@ -81,8 +81,8 @@ class Tables:
         self.fed = column("B", rows)  # by node; see `Hits`
         self.told_until = column("d", rows)  # by node: a hint that the kernel need not look it up
         # The keeper counts up to have the kernel forget something, and the notifier follows.
-        self.entry_notices = column("B", rows), column("B", rows)
-        self.node_notices = column("B", rows), column("B", rows)
+        self.entry_invalidations = column("B", rows), column("B", rows)
+        self.node_invalidations = column("B", rows), column("B", rows)
         self._by_name = Index(arena, rows)
         self._by_inode = Index(arena, rows)
 

@@ -134,7 +134,7 @@ def test_what_the_last_checkpoint_evicts_is_not_missed_after_a_remount(data, mou
     names = [random.Random(number).randbytes(100).hex() for number in range(3000)]
     for name in names:
         (data / name).touch()
-    lazy = patched("import cachefs.core.checkpoint as c", "c._INTERVAL_S = 3600")
+    lazy = patched("import cachefs.tree.checkpoint as c", "c._INTERVAL_S = 3600")
     fast = mount(data, "--size", "2M", command=lazy)
     fast.warm(files)
     stored = fast.status()["cached_files"]

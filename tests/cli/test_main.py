@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "cachefs.cli.options" in imported
-    assert not imported & {*HEAVY, "cachefs.daemon", "cachefs.core", "cachefs.store"}
+    assert not imported & {*HEAVY, "cachefs.daemon", "cachefs.state", "cachefs.store"}
 
 
 def test_the_defaults_are_those_of_the_configuration():

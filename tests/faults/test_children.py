@@ -74,7 +74,7 @@ def test_open_files_outlive_the_keeper_unless_unlinked_and_uncached(data, mount)
 
 
 @pytest.mark.parametrize(
-    "point", ["cachefs.core.hits:Hits.lookup", "cachefs.core.filesystem:Filesystem.lookup"]
+    "point", ["cachefs.hits.hits:Hits.lookup", "cachefs.fs.operations:Operations.lookup"]
 )
 def test_a_request_that_kills_every_successor_gets_eio(data, slow, mount, trigger, point):
     files = make_files(data, 1, 1000)
@@ -161,7 +161,7 @@ def test_a_child_that_cannot_be_forked_now_is_forked_later(data, mount, trigger)
 
 def test_a_keeper_that_can_never_start_again_ends_in_errors_not_in_a_hang(data, mount, trigger):
     files = make_files(data, 1, 1000)
-    trap = sabotage.command("cachefs.core.assembly:Core.start", sabotage.crash_process, trigger)
+    trap = sabotage.command("cachefs.daemon.keeper:Core.start", sabotage.crash_process, trigger)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     trigger.touch()

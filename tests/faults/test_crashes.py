@@ -14,7 +14,7 @@ from tools.soak.dataset import Dataset
 COMMIT_STEPS = [
     ("cachefs.store.segments:_mapped_at", False),  # a segment has just been made
     ("cachefs.store.segments:Segments.append", True),
-    ("cachefs.core.space:Space.store", True),
+    ("cachefs.cache.space:Space.store", True),
     ("cachefs.store.metadata:Metadata._opened", True),
     ("cachefs.store.metadata:Metadata.commit", True),
     ("os:replace", False),  # of the label

@@ -35,8 +35,12 @@ def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigge
     (data / "d").mkdir()
     (data / "d/f").write_bytes(b"old")
     (data.parent / "next").write_bytes(b"new")
-    trap = sabotage.command("cachefs.core.crew:Crew.submit", sabotage.kill_process_once, trigger,
-                            matching="Changes._check")  # fmt: skip
+    trap = sabotage.command(
+        "cachefs.origin.workers:Workers.submit",
+        sabotage.kill_process_once,
+        trigger,
+        matching="Inotify._check",
+    )
     fast = mount(data, command=trap)
     fast.expect_faults = True
     assert fast.read("d/f") == b"old"
@@ -51,7 +55,7 @@ def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigge
 @pytest.mark.parametrize("point", ["Writing._settle", "Writing.release"])
 def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
     trap = sabotage.command(
-        f"cachefs.core.writing:{point}", sabotage.kill_process_once, trigger, after=True
+        f"cachefs.fs.writing:{point}", sabotage.kill_process_once, trigger, after=True
     )
     fast = mount(data, command=trap)
     fast.expect_faults = True
@@ -64,7 +68,7 @@ def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
 
 def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount, trigger):
     trap = sabotage.command(
-        "cachefs.core.commands:Commands._answer", sabotage.kill_process_once, trigger
+        "cachefs.control.commands:Commands._answer", sabotage.kill_process_once, trigger
     )
     fast = mount(data, command=trap)
     fast.expect_faults = True

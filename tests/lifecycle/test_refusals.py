@@ -126,7 +126,7 @@ def test_a_missing_libfuse(data, tmp_path):
 
 
 def test_a_daemon_that_cannot_start(data, tmp_path, engine):
-    trap = sabotage.command("cachefs.core.assembly:Core.start", sabotage.lack_memory, data)
+    trap = sabotage.command("cachefs.daemon.keeper:Core.start", sabotage.lack_memory, data)
     arguments = data, tmp_path / "fast", tmp_path / "cache", "see its log"
     refuse(*arguments, "--engine", engine, command=trap)
     assert "Cannot allocate memory" in (tmp_path / "cache/cachefs.log").read_text()

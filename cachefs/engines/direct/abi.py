@@ -5,7 +5,7 @@ from __future__ import annotations
 from struct import Struct
 
 from cachefs.attrs import PREFERRED_IO_BYTES
-from cachefs.core.hits import Found
+from cachefs.hits.hits import Found
 
 MAJOR, MINOR = 7, 31
 

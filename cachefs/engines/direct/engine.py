@@ -6,7 +6,7 @@ import os
 import signal
 
 from cachefs.config import MountConfig
-from cachefs.core.assembly import Core
+from cachefs.daemon.keeper import Core
 from cachefs.engines.direct import connection
 from cachefs.engines.direct.feeder import Feeder
 from cachefs.engines.direct.relay import Relay

@@ -18,11 +18,11 @@ import stat
 import threading
 import time
 
-from cachefs.core.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
-from cachefs.core.notices import Notices, unsent
 from cachefs.engines.direct import abi
 from cachefs.engines.direct.priming import Primer
+from cachefs.hits.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
 from cachefs.state.board import FEEDER_LANE, Count, Flag
+from cachefs.state.invalidations import Invalidations, unsent
 from cachefs.state.mount import MountState
 from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
 from cachefs.store.batch import MOST_READS, ReadBatch
@@ -41,14 +41,14 @@ class Feeder:
     def __init__(self, state: MountState, fd: int) -> None:
         self._tables, self._board, self._fd = state.tables, state.board, fd
         self._counters = state.board.counters[FEEDER_LANE]
-        self._hits, self._notices = Hits(state, FEEDER_LANE), Notices(state)
+        self._hits, self._invalidations = Hits(state, FEEDER_LANE), Invalidations(state)
         self._primer = Primer(state)
         self._queue: list[_File] = []
         self._asked = select.poll()
         self._asked.register(state.board.feed_out, select.POLLIN)
 
     def run(self) -> None:
-        threading.Thread(target=self._notify_or_die, name="notices", daemon=True).start()
+        threading.Thread(target=self._notify_or_die, name="invalidations", daemon=True).start()
         with contextlib.suppress(PermissionError):
             os.nice(_NICENESS)
         files: list[_File] = []
@@ -108,16 +108,16 @@ class Feeder:
 
     def _notify_or_die(self) -> None:
         try:
-            self._send_notices()
+            self._send_invalidations()
         except BaseException:
             log.exception("the notifier failed")
         os._exit(1)  # to be replaced: without notices the kernel would keep outdated files
 
-    def _send_notices(self) -> None:
+    def _send_invalidations(self) -> None:
         tables = self._tables
         kinds = (
-            (tables.entry_notices, ENTRIES, self._forget_entry),
-            (tables.node_notices, NODES, self._forget_node),
+            (tables.entry_invalidations, ENTRIES, self._forget_entry),
+            (tables.node_invalidations, NODES, self._forget_node),
         )
         while True:
             for (asked, sent), kind, forget in kinds:
@@ -126,7 +126,7 @@ class Feeder:
                     with contextlib.suppress(OSError):  # the kernel does not know it
                         forget(row)
                     sent[row] = count
-            self._board.notice_bell.wait()
+            self._board.invalidation_bell.wait()
 
     def _forget_entry(self, entry: int) -> None:
         tables = self._tables
@@ -143,7 +143,7 @@ class Feeder:
         self._notify(abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
 
     def _forget_node(self, node: int) -> None:
-        self._notices.wait_for_feeder(node)
+        self._invalidations.wait_for_feeder(node)
         # A retired node's pages are the old bytes that its open files are entitled to.
         first_byte = -1 if self._tables.node_flags[node] & RETIRED else 0
         self._notify(abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0))

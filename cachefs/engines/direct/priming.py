@@ -15,11 +15,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachefs import linux
-from cachefs.core.hits import Hits
-from cachefs.core.listings import RECORD
 from cachefs.engines.direct import abi
+from cachefs.hits.hits import Hits
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Tables
+from cachefs.tree.listings import RECORD
 
 _LEAST_WORTHWHILE_FILES = 4  # opening, reading and closing the folder are three requests
 _LEAST_VALID_S = 2.0  # the reader comes this long after the feeder, at most

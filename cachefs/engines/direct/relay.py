@@ -13,7 +13,7 @@ import signal
 import threading
 import time
 
-from cachefs.core.assembly import Core
+from cachefs.daemon.keeper import Core
 from cachefs.engines.direct import abi
 from cachefs.engines.direct.requests import MUTATIONS, Handlers, Request
 from cachefs.engines.direct.slots import FREE, MOST_ATTEMPTS, NUMBER, QUEUED, STARTED, Slots

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cachefs import channel
-from cachefs.core.assembly import Core
-from cachefs.core.handles import READER
-from cachefs.core.listings import RECORD
-from cachefs.core.notices import SHORT_TIMEOUT_S
-from cachefs.core.tree import stale
-from cachefs.core.writing import UTIME_NOW, Edit
+from cachefs.daemon.keeper import Core
 from cachefs.engines.direct import abi
+from cachefs.fs.writing import UTIME_NOW, Edit
 from cachefs.origin.caller import Caller
+from cachefs.state.invalidations import SHORT_TIMEOUT_S
 from cachefs.store.record import Buffer
+from cachefs.tree.handles import READER
+from cachefs.tree.listings import RECORD
+from cachefs.tree.tree import stale
 
 # Those that must not be applied twice. The others are repeated after a keeper's death.
 MUTATIONS = frozenset(
@@ -62,7 +62,7 @@ class Request(NamedTuple):
 class Handlers:
     def __init__(self, core: Core) -> None:
         self._core, self._files = core, core.filesystem
-        self._naming, self._writing = core.naming, core.writing
+        self._namespace, self._writing = core.namespace, core.writing
         self._absent = abi.absent_out(min(SHORT_TIMEOUT_S, core.state.config.ttl_s))
         self._by_opcode: dict[int, Callable[[Request], Buffer | None]] = {
             getattr(abi, name[len("_on_") :].upper()): getattr(self, name)
@@ -126,7 +126,7 @@ class Handlers:
     def _on_create(self, r: Request) -> bytes:
         flags, mode, umask = abi.U32_TRIPLE.unpack_from(r.body)
         name = r.strings(abi.U32_TRIPLE.size)[0]
-        found, handle = self._naming.create(r.node, name, flags, mode, umask, r.caller)
+        found, handle = self._namespace.create(r.node, name, flags, mode, umask, r.caller)
         return abi.entry_out(found) + self._opened(found[0], handle)
 
     def _on_read(self, r: Request) -> bytes:
@@ -187,29 +187,29 @@ class Handlers:
 
     def _on_mkdir(self, r: Request) -> bytes:
         mode, umask = abi.U32_PAIR.unpack_from(r.body)
-        return self._entry(self._naming.mkdir(r.node, r.strings(8)[0], mode, umask, r.caller))
+        return self._entry(self._namespace.mkdir(r.node, r.strings(8)[0], mode, umask, r.caller))
 
     def _on_mknod(self, r: Request) -> bytes:
         mode, device, umask = abi.U32_TRIPLE.unpack_from(r.body)
         name = r.strings(abi.U32_TRIPLE.size)[0]
-        return self._entry(self._naming.mknod(r.node, name, mode, device, umask, r.caller))
+        return self._entry(self._namespace.mknod(r.node, name, mode, device, umask, r.caller))
 
     def _on_symlink(self, r: Request) -> bytes:
         name, target, _ = r.strings()
-        return abi.entry_out(self._naming.symlink(r.node, name, target, r.caller))
+        return abi.entry_out(self._namespace.symlink(r.node, name, target, r.caller))
 
     def _on_link(self, r: Request) -> bytes:
-        return self._entry(self._naming.link(r.handle, r.node, r.strings(8)[0], r.caller))
+        return self._entry(self._namespace.link(r.handle, r.node, r.strings(8)[0], r.caller))
 
     def _on_unlink(self, r: Request) -> None:
-        self._naming.remove(r.node, r.strings()[0], r.opcode == abi.RMDIR, r.caller)
+        self._namespace.remove(r.node, r.strings()[0], r.opcode == abi.RMDIR, r.caller)
 
     _on_rmdir = _on_unlink
 
     def _on_rename(self, r: Request) -> None:
         flags = abi.U32.unpack_from(r.body, 8)[0] if r.opcode == abi.RENAME2 else 0
         old, new = r.names()
-        self._naming.rename(*old, *new, flags, r.caller)
+        self._namespace.rename(*old, *new, flags, r.caller)
 
     _on_rename2 = _on_rename
 

@@ -14,7 +14,6 @@ import os
 import select
 import time
 
-from cachefs.core.hits import Hits
 from cachefs.engines.direct import abi, companion, priming
 from cachefs.engines.direct.abi import GETATTR, IOCTL, LOOKUP, OPEN, READ, RELEASE
 from cachefs.engines.direct.slots import (
@@ -25,6 +24,7 @@ from cachefs.engines.direct.slots import (
     SLOTS_PER_SERVER,
     Slots,
 )
+from cachefs.hits.hits import Hits
 from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import NO_XATTRS

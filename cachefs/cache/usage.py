@@ -1,0 +1,164 @@
+"""Joins the trail of reads to the plans and the policy, and asks them about the tables.
+
+Any keeper thread may call. `lock` guards the follower, its plans and the policy, and may be taken
+before `tables.lock` but never after.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+
+import numpy as np
+
+from cachefs.plan.follower import Follower
+from cachefs.plan.plan import FOLLOWING
+from cachefs.plan.policy import WINDOW_SHARE, Holdings, Policy, Pressure
+from cachefs.state.board import TrailReader
+from cachefs.state.mount import MountState
+from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED
+from cachefs.store.segments import disk_bytes
+
+_SIZE_SAMPLE = 256
+_MOST_UNREAD_BATCHES = 1 << 14
+_MOST_READ_EARLY = 1 << 14
+_ASSUMED_FILE_BYTES = 1 << 20
+
+
+class Usage:
+    def __init__(self, state: MountState) -> None:
+        self._tables = state.tables
+        self._trail = TrailReader(state.board)
+        self._policy = Policy(state.tables.counts[BLOCKS])
+        self.lock = threading.RLock()
+        self.follower = Follower()
+        self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
+        self.read_at = 0.0  # when anything was last read
+        self.opened_bytes = 0
+        self._pinned_bytes = 0  # as of the last ranking
+        self._read_early: set[int] = set()  # blocks that were read on their way to the store
+        self._unread_claims = np.zeros(0, np.uint32)  # nodes: open and unread since `_claim`
+
+    @property
+    def lost_events(self) -> int:
+        return self._trail.lost
+
+    def catch_up(self) -> None:
+        """Take in what has been read since the last call."""
+        tables = self._tables
+        with self.lock:
+            events = self._trail.take()
+            if not len(events):
+                return
+            self.read_at = now = time.monotonic()
+            is_open = events["block"] == 0
+            opens = events[is_open]
+            for listener in self.listeners:
+                if len(listener) < _MOST_UNREAD_BATCHES:
+                    listener.append(opens)
+                else:
+                    self._trail.lost += len(opens)
+            nodes = opens["node"]
+            entries = np.asarray(tables.node_entry)[nodes].tolist()
+            predicted = np.full(len(events), self.follower.stray_share < 0.5)
+            predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
+            sizes = np.asarray(tables.sizes)[nodes]
+            self.opened_bytes += int(sizes.sum())
+            # A small file's open stands for its read, which the page cache may hide from us.
+            small = (sizes <= tables.block_bytes) & (np.asarray(tables.node_stamp)[nodes] != 0)
+            blocks = events["block"].copy()
+            blocks[is_open] = np.where(small, np.asarray(tables.node_data)[nodes], 0)
+            stored = np.asarray(tables.block_segment)[blocks] != 0
+            self._policy.touch(blocks[stored], predicted[stored])
+            large = nodes[predicted[is_open] & (sizes > tables.block_bytes)]
+            if len(large) or len(self._unread_claims):
+                self._claim(opened=large, read=events["node"][~is_open])
+            if len(self._read_early) > _MOST_READ_EARLY:  # the store takes nothing
+                self._read_early.clear()
+            self._read_early.update(blocks[~stored & ~is_open].tolist())
+
+    def admit(self, blocks: np.ndarray, demanded: np.ndarray) -> None:
+        with self.lock:
+            early = self._read_early.intersection(blocks.tolist())
+            self._read_early -= early
+            read = blocks[demanded | np.isin(blocks, list(early))]
+            self._policy.admit(blocks)
+            self._policy.touch(read, np.zeros(len(read), bool))
+
+    def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
+        with self.lock:
+            self.catch_up()
+            held, pressure = self._holdings(), self._pressure(capacity_bytes)
+            places = self._policy.victims(held, pressure, wanted_bytes)
+            if not pins_too:
+                places = places[~held.pinned[places] | held.dead[places]]
+            self.follower.reopen(held.next_use[places].min(initial=np.inf), int(pressure.soon))
+            return held.blocks[places]
+
+    def spare_bytes(self, capacity_bytes: int, horizon: float) -> int:
+        with self.lock:
+            return self._policy.spare_bytes(
+                self._holdings(), self._pressure(capacity_bytes), horizon
+            )
+
+    def window(self, capacity_bytes: int) -> tuple[int, int]:
+        """How far ahead each reader's plan is fetched come what may, in files and in bytes."""
+        with self.lock:
+            live = [plan for plan in self.follower.plans if plan.is_live]
+            sharing = [plan for plan in live if plan.state == FOLLOWING] or live
+            near = [plan.files[plan.rear : plan.rear + _SIZE_SAMPLE] for plan in sharing]
+        unpinned_bytes = max(capacity_bytes - self._pinned_bytes, 0)
+        window_bytes = int(unpinned_bytes * WINDOW_SHARE / max(len(sharing), 1))
+        file_bytes = self.mean_bytes(np.concatenate(near)) if near else _ASSUMED_FILE_BYTES
+        return max(2, window_bytes // file_bytes), window_bytes
+
+    def mean_bytes(self, entries: np.ndarray) -> int:
+        nodes = np.asarray(self._tables.entry_node)[entries]
+        sizes = np.asarray(self._tables.sizes)[nodes[nodes != 0]]
+        return int(disk_bytes(int(sizes.mean()))) if len(sizes) else _ASSUMED_FILE_BYTES
+
+    def stored_bytes(self, entries: np.ndarray) -> int:
+        """What the store holds of these entries' files."""
+        tables = self._tables
+        with tables.lock:
+            wanted = np.zeros(tables.counts[NODES], bool)
+            wanted[np.asarray(tables.entry_node)[entries]] = True
+            blocks = tables.stored_rows()
+        blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
+        return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
+
+    def _claim(self, opened: np.ndarray, read: np.ndarray) -> None:
+        """Keep large files that were opened in a plan's order, as they are read long after.
+
+        Not anew for one that has only lain open since, or its claim would never lapse.
+        """
+        tables, unread = self._tables, self._unread_claims
+        unread = unread[tables.are_open(unread) & ~np.isin(unread, read)]
+        claimed = np.setdiff1d(opened, unread)
+        for node in claimed.tolist():
+            with tables.lock:
+                rows = tables.blocks(node)
+            segments = np.asarray(tables.block_segment)[rows.start : rows.stop]
+            self._policy.expect(rows.start + np.flatnonzero(segments))
+        self._unread_claims = np.append(unread, claimed)
+
+    def _holdings(self) -> Holdings:
+        tables = self._tables
+        blocks = tables.stored_rows()
+        nodes = np.asarray(tables.block_node)[blocks]
+        entries = np.asarray(tables.node_entry)[nodes]
+        is_open = tables.are_open(nodes)
+        sizes = np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64)))
+        pinned = np.asarray(tables.entry_pinned)[entries] != 0
+        self._pinned_bytes = int(sizes[pinned].sum())
+        return Holdings(
+            blocks=blocks,
+            sizes=sizes,
+            next_use=self.follower.next_use(tables.counts[ENTRIES])[entries],
+            pinned=pinned,
+            dead=(np.asarray(tables.node_flags)[nodes] & RETIRED != 0) & ~is_open,
+            open_file=np.where(is_open, nodes, 0),
+        )
+
+    def _pressure(self, capacity_bytes: int) -> Pressure:
+        return Pressure(capacity_bytes, self.window(capacity_bytes)[0], self.follower.stray_share)

@@ -1,0 +1,293 @@
+"""The daemon's end of the command channel. docs/protocol.md is the contract."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import itertools
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cachefs import channel
+from cachefs.control.jobs import Job
+from cachefs.control.status import status
+from cachefs.errors import CachefsError
+from cachefs.fetch.warm import Warming
+from cachefs.origin.caller import Caller
+from cachefs.plan.plan import Plan
+from cachefs.state.board import EVENT_DTYPE
+from cachefs.tree.paths import OUTSIDE, Paths
+
+if TYPE_CHECKING:
+    from cachefs.daemon.keeper import Core
+
+Fields = dict[str, Any]
+Reply = Fields | tuple[Fields, bytes]
+
+_JOB_KEYS = {
+    "refresh": ("checked", "changed"),
+    "evict": ("files", "bytes", "pinned"),
+    "pin": ("files", "bytes"),
+    "unpin": ("files", "bytes"),
+    "verify": ("files", "bytes", "damaged", "stale"),
+}
+
+
+@dataclass
+class _Draft:
+    """A plan, as the session that made it holds it."""
+
+    plan: Plan
+    paths: Paths
+    fill: Warming | None
+    detached: bool = False
+
+
+@dataclass
+class _Session:
+    request: bytearray = field(default_factory=bytearray)
+    reply: bytes = b""
+    drafts: dict[int, _Draft] = field(default_factory=dict)
+    job: Job | None = None
+    opens: list[np.ndarray] | None = None
+    opens_of: int | None = None  # only this process's
+    lost_before: int = 0
+    paths: Paths | None = None  # says which of the opens' names a stranger may be told
+
+
+class Commands:
+    def __init__(self, core: Core) -> None:
+        self._core, self._tables = core, core.state.tables
+        self._sessions: dict[int, _Session] = {}
+        self._fills: dict[Plan, Warming] = {}
+        self._lock = threading.Lock()
+        taken = max((plan.number for plan in core.usage.follower.plans), default=0)
+        self._plan_numbers = itertools.count(taken + 1)
+        self._handlers: dict[str, Callable[[_Session, Caller, Fields, bytes], Reply]] = {
+            "status": lambda session, caller, fields, blob: status(core, caller),
+            "whoami": lambda session, caller, fields, blob: {"pid": caller.pid},
+            "probe": self._probe,
+            "plan.open": self._open_plan,
+            "plan.add": self._add_to_plan,
+            "plan.seal": self._seal_plan,
+            "plan.progress": self._progress,
+            "plan.cancel": self._cancel_plans,
+            "opens.watch": self._watch_opens,
+            "opens.read": self._read_opens,
+            "job": self._job,
+            **dict.fromkeys(_JOB_KEYS, self._start_job),
+        }
+
+    def frame(self, handle: int, caller: Caller, frame: bytes) -> bytes:
+        """Take one ioctl's frame, and return the one that answers it."""
+        step, offset, length = channel.FRAME_HEADER.unpack_from(frame)
+        session = self._sessions.setdefault(handle, _Session())
+        if step == channel.SEND:
+            if not offset:
+                session.request.clear()
+            if length > channel.MAX_MESSAGE_BYTES:
+                raise OSError(errno.EMSGSIZE, "message too long")
+            if offset != len(session.request):
+                raise OSError(errno.ECONNRESET, "its start went to another keeper")
+            session.request += frame[channel.FRAME_HEADER.size :][: length - offset]
+            whole = len(session.request) >= length
+            session.reply = self._answer(session, caller, bytes(session.request)) if whole else b""
+            offset = 0
+        elif length != len(session.reply):
+            raise OSError(errno.ECONNRESET, "its start came from another keeper")
+        header = channel.FRAME_HEADER.pack(step, offset, len(session.reply))
+        return header + session.reply[offset : offset + channel.FRAME_PAYLOAD_BYTES]
+
+    def end_session(self, handle: int) -> None:
+        session, usage = self._sessions.pop(handle, None), self._core.usage
+        if session is None:
+            return
+        if session.job:
+            session.job.stopped = True
+        with usage.lock:
+            usage.listeners[:] = [each for each in usage.listeners if each is not session.opens]
+            for draft in session.drafts.values():
+                if draft.fill and not draft.detached and not draft.fill.done.is_set():
+                    draft.fill.stop()
+                if not draft.plan.sealed:
+                    usage.follower.remove(draft.plan)
+
+    def _answer(self, session: _Session, caller: Caller, message: bytes) -> bytes:
+        try:
+            fields, blob = channel.unpack_message(message)
+            handler = self._handlers.get(fields["command"])
+            if handler is None:
+                raise CachefsError(
+                    f"this mount's daemon has no command {fields['command']!r}; mount it again"
+                )
+            reply = handler(session, caller, fields, blob)
+        except CachefsError as error:
+            reply = {"error": str(error)}
+        except (KeyError, TypeError, ValueError) as error:
+            reply = {"error": f"malformed command ({error!r})"}
+        except OSError as error:
+            reply = {"error": f"the origin failed: {error.strerror}"}
+        return (
+            channel.pack_message(*reply)
+            if isinstance(reply, tuple)
+            else channel.pack_message(reply)
+        )
+
+    def _paths_for(self, caller: Caller) -> Paths:
+        core = self._core
+        return Paths(core.state, core.origin, core.tree, caller)
+
+    def _probe(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        tables, paths, wanted = self._tables, self._paths_for(caller), channel.unpack_paths(blob)
+
+        def kind(place: int) -> bytes:
+            entry = paths.walk(wanted[place])
+            if entry == OUTSIDE:
+                return b"l"
+            mode = tables.modes[tables.entry_node[entry]]
+            return b"f" if stat.S_ISREG(mode) else b"d" if stat.S_ISDIR(mode) else b"-"
+
+        kinds = self._core.prefetcher.each(kind, range(len(wanted)), urgent=True)
+        return {}, b"".join(b"?" if isinstance(each, OSError) else each for each in kinds)
+
+    def _open_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        core, group = self._core, fields.get("group")
+        name, group = str(fields["name"])[:4096], None if group is None else str(group)[:4096]
+        plan, paths = (
+            Plan(next(self._plan_numbers), name, group, caller.uid),
+            self._paths_for(caller),
+        )
+        plan.paused = bool(fields.get("fill", True))  # the fill sees to its head
+        with core.usage.lock:
+            core.usage.catch_up()
+            core.usage.follower.add(plan, time.monotonic())
+        fill = Warming(core, plan, paths) if plan.paused else None
+        with self._lock:
+            self._fills = {p: each for p, each in self._fills.items() if not each.done.is_set()}
+            if fill:
+                self._fills[plan] = fill
+        session.drafts = {n: d for n, d in session.drafts.items() if d.fill or not d.plan.sealed}
+        session.drafts[plan.number] = _Draft(plan, paths, fill)
+        return {"plan": plan.number}
+
+    def _draft(self, session: _Session, fields: Fields) -> _Draft:
+        if fields["plan"] not in session.drafts:
+            raise CachefsError("the daemon restarted meanwhile; run the command again")
+        return session.drafts[fields["plan"]]
+
+    def _add_to_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        draft, paths = self._draft(session, fields), channel.unpack_paths(blob)
+        if draft.plan.sealed:
+            raise CachefsError("that plan is sealed")
+        entries = draft.paths.register(paths)
+        if draft.fill and 0 in entries:
+            draft.fill.note_unregistered(paths[entries.index(0)])
+        with self._core.usage.lock:
+            draft.plan.extend(entries)
+        self._announce(draft)
+        return {}
+
+    def _seal_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        draft, usage = self._draft(session, fields), self._core.usage
+        draft.detached = bool(fields.get("detach"))
+        with usage.lock:
+            usage.follower.seal(draft.plan)
+        self._announce(draft)
+        return {}
+
+    def _announce(self, draft: _Draft) -> None:
+        if draft.fill:
+            draft.fill.wake()
+        else:
+            self._core.escort.hurry()
+
+    def _progress(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        draft = self._draft(session, fields)
+        if not draft.fill:
+            raise CachefsError("that plan has no fill")
+        draft.fill.wait(0.1)
+        if draft.fill.cancelled:
+            raise CachefsError("this warm was cancelled")
+        return draft.fill.progress()
+
+    def _cancel_plans(
+        self, session: _Session, caller: Caller, fields: Fields, blob: bytes
+    ) -> Reply:
+        usage, names, group = self._core.usage, fields.get("names"), fields.get("group")
+        with usage.lock:
+            plans = [
+                plan
+                for plan in usage.follower.plans
+                if (caller.is_owner or plan.uid == caller.uid)
+                and (not names or plan.name in names)
+                and group in (None, plan.group)
+            ]
+            for plan in plans:
+                usage.follower.remove(plan)
+                if fill := self._fills.get(plan):
+                    fill.stop()
+        return {"cancelled": len(plans)}
+
+    def _watch_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        usage = self._core.usage
+        if fields.get("mine"):
+            session.opens_of = _process_of(caller.pid)
+        with usage.lock:
+            usage.catch_up()
+            if session.opens is None:
+                session.opens, session.lost_before = [], usage.lost_events
+                usage.listeners.append(session.opens)
+        return {}
+
+    def _read_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        usage, tables = self._core.usage, self._tables
+        if session.opens is None:
+            raise CachefsError("the daemon restarted meanwhile; run the command again")
+        with usage.lock:
+            usage.catch_up()
+            events = np.concatenate([np.zeros(0, EVENT_DTYPE), *session.opens])
+            session.opens.clear()
+            lost, session.lost_before = (
+                usage.lost_events - session.lost_before,
+                usage.lost_events,
+            )
+        if not caller.is_owner:
+            events = events[events["uid"] == caller.uid]
+        if session.opens_of is not None:
+            threads = [t for t in set(events["pid"].tolist()) if _process_of(t) == session.opens_of]
+            events = events[np.isin(events["pid"], threads)]
+        entries = np.asarray(tables.node_entry)[events["node"]]
+        if not caller.is_owner:
+            session.paths = session.paths or self._paths_for(caller)
+            shown = np.array([session.paths.may_know(entry) for entry in entries.tolist()], bool)
+            events, entries = events[shown], entries[shown]
+        paths = [tables.path(entry) for entry in entries.tolist()]
+        reply = {"pids": events["pid"].tolist(), "times": events["time"].tolist(), "lost": lost}
+        return reply, channel.pack_paths(paths)
+
+    def _start_job(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        name = fields["command"]
+        if not caller.is_owner:
+            raise CachefsError(f"only the mount's owner (uid {os.geteuid()}) may {name}; ask them")
+        if session.job:
+            session.job.stopped = True
+        session.job = job = Job(self._core, _JOB_KEYS[name])
+        argument = bool(fields.get("origin")) if name == "verify" else channel.unpack_paths(blob)
+        job.start(functools.partial(getattr(job, name), argument))
+        return job.report()
+
+    def _job(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        if session.job is None:
+            raise CachefsError("the daemon restarted meanwhile; run the command again")
+        return session.job.report()
+
+
+def _process_of(thread: int) -> int:
+    return int((Caller(0, 0, thread).status_field(b"Tgid") or [b"0"])[0])

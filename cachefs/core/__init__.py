@@ -1,1 +1,0 @@
-"""The filesystem and its cache, in terms of nodes. It knows neither engine."""

@@ -1,0 +1,206 @@
+"""Stays just in front of each plan's reader: renews what would expire, and has files fed to RAM.
+
+This thread also drains the trail of reads. It ticks while somebody reads, and otherwise sleeps
+until a server rings.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cachefs.fetch.lookahead import READER_PAUSE_S, readiness
+from cachefs.hits.hits import FED, MOST_FED_BYTES, QUEUED
+from cachefs.origin.workers import Task
+from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
+from cachefs.state.board import FEEDER_LANE, Count, Flag
+from cachefs.tree.tree import LEAST_TTL_S
+
+if TYPE_CHECKING:
+    from cachefs.daemon.keeper import Core
+
+_FIRST_TICK_S, _USUAL_TICK_S, _LONGEST_TICK_S = 0.01, 0.04, 0.15
+_HEAD_START_S = 0.025
+_IDLE_TICK_S = 5.0
+_LEAD_S = 1.0
+_LEAD_FILES = (256, 8192)
+_MOST_LEAD_BYTES = 256 << 20
+_REFEED_S = 0.25
+_DISTRUST_S = 600.0
+_TICKS_PER_LEAD = 6
+_PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
+
+
+@dataclass
+class _Speed:
+    at: float
+    predicted: int
+    files_per_s: float = 0.0
+
+
+class FeedQueue:
+    def __init__(self, core: Core) -> None:
+        self._core, self._tables, self._board = core, core.state.tables, core.state.board
+        self._ttl_s = core.state.config.ttl_s
+        self._feeds = FEEDER_LANE in core.state.roles
+        self._speeds: dict[Plan, _Speed] = {}
+        self._renewing: set[int] = set()
+        self._tick_s = _FIRST_TICK_S
+        self._aged_at, self._refed_at = 0.0, -math.inf
+        self._longest_tick_s = _USUAL_TICK_S
+        self._slept_at = self._ram_doubted_until = 0.0
+        self._dropped = 0
+        self._lead_bytes = _MOST_LEAD_BYTES
+
+    def tick(self) -> None:
+        core = self._core
+        usage = core.usage
+        with usage.lock:
+            # First, so that the trail and the flag hold whatever led to each of these.
+            dropped = self._board.total(Count.FED_BUT_DROPPED)
+            usage.catch_up()
+            now = time.monotonic()
+            if now - self._aged_at > 0.5:
+                self._aged_at = now
+                self._age(now)
+                self._longest_tick_s = self._affordable_tick_s()
+            delays = usage.follower.delays()
+            leads = self._leads(delays, now)
+            self._notice_drops(dropped, leads, now)
+            for plan, (start, stop) in leads.items():
+                self._escort(plan, start, stop, self._lead_bytes // len(leads))
+        if any(plan.fetched_to < len(plan) for plan in delays):
+            core.lookahead.wake()
+        core.bottleneck.sample(now)
+        self._sleep(now, bool(usage.follower.plans))
+
+    def _sleep(self, now: float, has_plans: bool) -> None:
+        board, usage = self._board, self._core.usage
+        if usage.read_at > self._slept_at or self._tick_s < _USUAL_TICK_S:
+            self._slept_at = now
+            board.trail_bell.wait(self._tick_s if has_plans else _LONGEST_TICK_S)
+            self._tick_s = min(self._tick_s * 1.3, self._longest_tick_s)
+            return
+        board.flags[Flag.TRAIL_UNWATCHED] = 1
+        read_at = usage.read_at
+        usage.catch_up()
+        if usage.read_at == read_at:
+            recent = now - read_at < 2 * READER_PAUSE_S
+            board.trail_bell.wait(0.2 if recent else _IDLE_TICK_S)
+        if not board.flags[Flag.TRAIL_UNWATCHED]:
+            # Nothing can get ahead of the first files, and trying takes a core away from them.
+            self._tick_s = _FIRST_TICK_S
+            time.sleep(_HEAD_START_S)
+
+    def hurry(self) -> None:
+        """A plan has come that its reader may be about to start on."""
+        self._tick_s = _FIRST_TICK_S
+        self._board.trail_bell.ring()
+
+    def _age(self, now: float) -> None:
+        usage = self._core.usage
+        plans = usage.follower.plans
+        if plans:
+            file_bytes = usage.mean_bytes(plans[-1].files[:256])
+            # A plan is passed over once others have read a cacheful, or as much as it lists.
+            patience = min(self._core.space.capacity_bytes // file_bytes, max(map(len, plans)))
+            usage.follower.age(now, max(patience, 64))
+        self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
+        if now - self._refed_at > 10:
+            self._lead_bytes = min(self._lead_bytes + (1 << 20), _MOST_LEAD_BYTES)
+
+    def _affordable_tick_s(self) -> float:
+        """A tick costs about a millisecond, so tick slowly where every lead is long."""
+        core = self._core
+        files_per_s = max((speed.files_per_s for speed in self._speeds.values()), default=0)
+        if not files_per_s or self._lead_bytes < _MOST_LEAD_BYTES:
+            return _USUAL_TICK_S
+        files, window_bytes = core.usage.window(core.space.capacity_bytes)
+        fed_files = self._lead_bytes * files / max(window_bytes, 1) / len(self._speeds)
+        lead_s = min(min(files, fed_files, _LEAD_FILES[1]) / files_per_s, _LEAD_S, self._ttl_s / 4)
+        return min(max(lead_s / _TICKS_PER_LEAD, _USUAL_TICK_S), _LONGEST_TICK_S)
+
+    def _leads(self, delays: dict[Plan, int], now: float) -> dict[Plan, tuple[int, int]]:
+        """The positions that will be read within the next moment, by plan."""
+        leads, longest = {}, 0
+        for plan in delays:
+            if plan.state == FOLLOWING and now - plan.active_at < READER_PAUSE_S:
+                lead = int(self._files_per_s(plan, now) * min(_LEAD_S, self._ttl_s / 4))
+                lead = min(max(lead, _LEAD_FILES[0]), _LEAD_FILES[1])
+                leads[plan], longest = (plan.rear, plan.front + lead), max(longest, lead)
+        for plan, delay in delays.items():
+            announced = plan.group is not None and now - plan.active_at < READER_PAUSE_S
+            lead = max(longest, _LEAD_FILES[0] if announced else 0) - delay
+            if plan.state != FOLLOWING and lead > 0:
+                leads[plan] = 0, lead
+        return leads
+
+    def _files_per_s(self, plan: Plan, now: float) -> float:
+        speed = self._speeds.setdefault(plan, _Speed(now, plan.predicted))
+        if now - speed.at > 0.05:
+            latest = max(plan.predicted - speed.predicted, 0) / (now - speed.at)
+            speed.files_per_s = max(latest, 0.9 * speed.files_per_s)
+            speed.at, speed.predicted = now, plan.predicted
+        return speed.files_per_s
+
+    def _notice_drops(self, dropped: int, leads: dict[Plan, tuple[int, int]], now: float) -> None:
+        """The kernel has dropped fed pages: feed them again, and fewer if that keeps happening."""
+        if self._board.flags[Flag.PAGES_DROPPED]:
+            self._board.flags[Flag.PAGES_DROPPED] = 0
+            self._ram_doubted_until = now + _DISTRUST_S
+        if dropped != self._dropped and now - self._refed_at > _REFEED_S:
+            if now - self._refed_at < 4 * _REFEED_S:
+                self._lead_bytes = max(self._lead_bytes // 2, MOST_FED_BYTES)
+            self._refed_at, self._tick_s = now, _FIRST_TICK_S
+            for plan, (start, stop) in leads.items():
+                plan.marks[start:stop] &= ~np.uint8(ASKED)
+        self._dropped = dropped
+
+    def _escort(self, plan: Plan, start: int, stop: int, most_bytes: int) -> None:
+        tables = self._tables
+        positions = plan.unseen(start, stop)
+        entries = plan.files[positions]
+        nodes, fresh_s, stored = readiness(tables, entries)
+        if self._ttl_s > LEAST_TTL_S:
+            expiring = stored & (fresh_s < min(self._ttl_s / 2, 10 * _LEAD_S))
+            if expiring.any():
+                self._renew(entries[expiring].tolist())
+        if not self._feeds:
+            return
+        within = (
+            np.cumsum(np.minimum(np.asarray(tables.sizes)[nodes], MOST_FED_BYTES)) <= most_bytes
+        )
+        due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (ASKED | SEEN) == 0)
+        positions, entries, nodes = positions[due], entries[due], nodes[due]
+        fed = np.asarray(tables.fed)
+        if time.monotonic() > self._ram_doubted_until:
+            # A dataset that fits in RAM is still there from the last epoch. If not, a read says so.
+            kept = fed[nodes] >= FED
+            fed[nodes[kept]] = FED
+            plan.marks[positions[kept]] |= ASKED
+            positions, entries, nodes = positions[~kept], entries[~kept], nodes[~kept]
+        fed[nodes] = QUEUED
+        with contextlib.suppress(BlockingIOError):  # the feeder is behind; the next tick retries
+            for first in range(0, len(entries), _PIPE_ENTRIES):
+                os.write(self._board.feed_in, entries[first : first + _PIPE_ENTRIES].tobytes())
+                plan.marks[positions[first : first + _PIPE_ENTRIES]] |= ASKED
+
+    def _renew(self, entries: list[int]) -> None:
+        since = time.monotonic()
+
+        def renew(entry: int) -> None:
+            with contextlib.suppress(OSError):
+                self._core.tree.check(entry, since)
+            self._renewing.discard(entry)
+
+        entries = [entry for entry in entries if entry not in self._renewing]
+        self._renewing.update(entries)
+        tasks: list[Task] = [functools.partial(renew, entry) for entry in entries]
+        self._core.prefetcher.checks.submit(tasks, urgent=True)

@@ -1,0 +1,154 @@
+"""Checks and fetches many files at once, in the order and at the pace that suit the origin.
+
+`warm`, `pin` and the rolling look-ahead each drive this from a thread of their own: check a batch,
+choose from it in list order, and hand the choice to the crew while the next batch is checked.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from cachefs.cache.blocks import BlockCache
+from cachefs.fetch.blocks import Fetcher, Opening, Written
+from cachefs.origin.folder import Origin
+from cachefs.origin.pace import Concurrency
+from cachefs.origin.workers import Backlog, Task, Workers
+from cachefs.redis_tier.parcel import Parcel
+from cachefs.state.health import Health
+from cachefs.state.mount import MountState
+from cachefs.store.segments import disk_bytes
+
+T = TypeVar("T")
+
+# Told of each block fetched: its node, the bytes read, and the error if it failed.
+Report = Callable[[int, int, Exception | None], None]
+
+_QUEUED_TASKS = 1024
+_CHECKS_AT_ONCE = 32  # even a disk gains from depth here: inodes are small and close together
+
+
+class Prefetcher:
+    def __init__(
+        self, state: MountState, origin: Origin, fetcher: Fetcher, cache: BlockCache, health: Health
+    ) -> None:
+        self._tables, self._origin, self._cache = state.tables, origin, cache
+        self.pace = Concurrency()
+        self.fetches = Workers("fetch", health, self.pace)
+        self.checks = Workers("check", health, _CHECKS_AT_ONCE)
+        self._lock = threading.Lock()
+        self._booked_bytes = 0
+        self._fetcher = fetcher
+
+    @property
+    def unstored_bytes(self) -> int:
+        """Promised to the store, but not in it yet."""
+        return self._booked_bytes + self._cache.waiting_bytes
+
+    @property
+    def batch_files(self) -> int:
+        """Sorting pays in proportion to how densely a batch covers the disk."""
+        return 1 << 16 if self.pace.has_arm else 256
+
+    def each(
+        self, check: Callable[[int], T], entries: Sequence[int], urgent: bool = False
+    ) -> list[T | OSError]:
+        """`check` of every entry, or the error that it raised, worked out in parallel."""
+        results: list[T | OSError] = [OSError("not checked")] * len(entries)
+        order: Sequence[int] = range(len(entries))
+        if self.pace.has_arm:  # a folder's inodes lie together
+            order = sorted(order, key=lambda place: self._tables.entry_parent[entries[place]])
+
+        def run(places: Sequence[int]) -> None:
+            for place in places:
+                try:
+                    results[place] = check(entries[place])
+                except OSError as error:
+                    results[place] = error.with_traceback(None)
+
+        backlog, step = Backlog(), min(max(len(entries) // _CHECKS_AT_ONCE, 1), 8)
+        runs = (order[start : start + step] for start in range(0, len(entries), step))
+        self.checks.submit([backlog.tracked(functools.partial(run, r)) for r in runs], urgent)
+        backlog.wait()
+        return results
+
+    def lacking(self, node: int, most_bytes: float = float("inf")) -> list[int]:
+        """The blocks that are not at hand, among the file's first `most_bytes`."""
+        tables = self._tables
+        size = int(min(tables.sizes[node], max(most_bytes, 1)))
+        if not size:
+            return [] if tables.node_stamp[node] else [0]
+        return [i for i in range(tables.block_count(size)) if not self._fetcher.is_at_hand(node, i)]
+
+    def cost(self, node: int, blocks: list[int]) -> int:
+        """At most this much of the disk is needed for the blocks, which are in rising order."""
+        block_bytes = self._tables.block_bytes
+        last = min(self._tables.sizes[node] - blocks[-1] * block_bytes, block_bytes)
+        return int((len(blocks) - 1) * disk_bytes(block_bytes) + disk_bytes(last + 256))
+
+    def fetch(
+        self,
+        files: list[tuple[int, list[int]]],
+        backlog: Backlog,
+        wanted: Callable[[], bool],
+        report: Report,
+        urgent: bool = False,
+    ) -> None:
+        """Queue these nodes' blocks. Each is skipped if no longer `wanted` when its turn comes."""
+        if self.pace.may_have_arm:
+            files = sorted(files, key=lambda file: self._position(file[0]))
+        elif not urgent:  # on a busy machine a disk passes for a network, and this order is free
+            files = sorted(files, key=lambda file: self._tables.inodes[file[0]])
+        tasks: list[Task] = []
+        parcel = self._fetcher.new_parcel()
+        for node, blocks in files:
+            if len(tasks) >= _QUEUED_TASKS:  # a sorted batch is long, and a task costs a kilobyte
+                self.fetches.submit(tasks, urgent)
+                backlog.wait(_QUEUED_TASKS)
+                tasks = []
+            share = self.cost(node, blocks) // len(blocks)
+            with self._lock:
+                self._booked_bytes += share * len(blocks)
+            opening = self._fetcher.opening(node) if len(blocks) > 1 else None
+            fetch = functools.partial(self._fetch, node, opening, share, wanted, report)
+            for index in blocks:
+                if parcel:
+                    parcel = parcel.including(node, index, share)
+                tasks.append(backlog.tracked(functools.partial(fetch, index, parcel)))
+        self.fetches.submit(tasks, urgent)
+
+    def _fetch(
+        self,
+        node: int,
+        opening: Opening | None,  # only held, so that the queued blocks share one open
+        booked: int,
+        wanted: Callable[[], bool],
+        report: Report,
+        index: int,
+        parcel: Parcel | None,
+    ) -> int | None:
+        size, failure = 0, None
+        try:
+            if not wanted():
+                return None
+            if self._tables.sizes[node]:
+                size = self._fetcher.bring(node, index, parcel=parcel)
+            else:
+                self._fetcher.confirm(node)
+        except (OSError, Written) as error:
+            failure = error.with_traceback(None)
+        finally:
+            with self._lock:
+                self._booked_bytes -= booked
+        report(node, size, failure)
+        return size or None
+
+    def _position(self, node: int) -> tuple[int, int]:
+        tables = self._tables
+        try:
+            on_disk = self._origin.position_on_disk(tables.path(tables.node_entry[node]))
+        except OSError:
+            on_disk = None
+        return on_disk or 0, tables.inodes[node]

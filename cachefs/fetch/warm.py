@@ -1,0 +1,226 @@
+"""`warm`: checks every file of a plan against the origin, and stores as much of its head as fits.
+
+A fill takes free space, whatever no plan needs, and a fair share from other readers' plans. It
+takes nothing from its own reader's earlier epochs: pushing out what is read sooner would just mean
+fetching that again. What it leaves is the look-ahead's.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import stat
+import threading
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from cachefs.origin.workers import Backlog
+from cachefs.plan.plan import Plan
+from cachefs.tree.paths import MISSING, OUTSIDE, Paths
+
+if TYPE_CHECKING:
+    from cachefs.daemon.keeper import Core
+
+_EXAMPLES = 5
+_QUEUED_BLOCKS = 256
+_LIST_PAUSE_S = 0.2
+_GRANTED_SHARE = 0.9  # of the free space at a time, as metadata grows along with the content
+_COUNTS = ("fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside")
+
+
+class Warming:
+    def __init__(self, core: Core, plan: Plan, paths: Paths) -> None:
+        self._core, self._tables, self._paths = core, core.state.tables, paths
+        self.plan = plan
+        self.done = threading.Event()
+        self.cancelled = False
+        self._grown, self._caught_up = threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._backlog = Backlog()
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {"missing": [], "failed": [], "outside": []}
+        self._folders: list[str] = []
+        self._unfinished: dict[int, int] = {}  # node -> its blocks still on their way
+        self._began_at = time.monotonic()
+        self._position = 0
+        self._stored_to = 0  # the length of the head that fitted
+        self._granted_bytes = self._head_bytes = 0
+        self._is_full = False
+        threading.Thread(target=self._run, name="fill", daemon=True).start()
+
+    def wake(self) -> None:
+        """The plan has grown, or was sealed."""
+        self._caught_up.clear()
+        self._grown.set()
+
+    def stop(self) -> None:
+        self.cancelled = True
+        self.wake()
+
+    def wait(self, timeout_s: float) -> None:
+        """Until it is done, or has dealt with all of an unsealed plan."""
+        (self.done if self.plan.sealed else self._caught_up).wait(timeout_s)
+
+    def note_unregistered(self, path: bytes) -> None:
+        self._note("missing", path, count=0)
+
+    def progress(self) -> dict[str, Any]:
+        with self._lock:
+            idle = self._position == len(self.plan) and not self._backlog.count
+            folders, self._folders = self._folders, []
+            return {
+                **{name: self._counts[name] for name in _COUNTS},
+                "files": len(self.plan) - self._counts["folders"],
+                "examples": {kind: list(paths) for kind, paths in self._examples.items()},
+                "folders": folders,
+                "idle": idle,
+                "done": self.done.is_set(),
+            }
+
+    def _run(self) -> None:
+        core, plan = self._core, self.plan
+        try:
+            while not self.cancelled:
+                stop = self._position + core.prefetcher.batch_files
+                if core.prefetcher.pace.has_arm and self._position < len(plan):
+                    self._wait_for_the_list(stop)
+                self._grown.clear()
+                sealed = plan.sealed or self.cancelled
+                if self._position < len(plan):
+                    self._take(min(stop, len(plan)))
+                elif sealed:
+                    break
+                elif self._backlog.wait(0, 0.005):
+                    self._caught_up.set()
+                    self._grown.wait()
+            self._backlog.wait()
+            with core.usage.lock:
+                if plan.paused and not self.cancelled:
+                    plan.paused, plan.fetched_to = False, self._stored_to
+            core.tree.invalidations.wait_until_sent()
+            core.save()
+        except Exception:
+            core.health.unforeseen()
+            self._counts["failed"] += len(plan) - self._position
+        finally:
+            self.done.set()
+
+    def _take(self, stop: int) -> None:
+        prefetcher, start = self._core.prefetcher, self._position
+        listed = self.plan.files[start:stop].tolist()
+        resolved = prefetcher.each(self._resolve, listed)
+        chosen: list[tuple[int, list[int]]] = []
+        for position, (entry, found) in enumerate(zip(listed, resolved, strict=True), start):
+            if node := self._file_node(position, entry, found):
+                self._choose(node, chosen)
+            if not self._is_full:
+                self._stored_to = position + 1
+        self._hand_over(chosen)
+        self._position = stop
+        self._backlog.wait(min(_QUEUED_BLOCKS, prefetcher.batch_files // 2))
+
+    def _resolve(self, entry: int) -> int:
+        return MISSING if self.cancelled else self._paths.resolve(entry, self._began_at)
+
+    def _file_node(self, position: int, entry: int, found: int | OSError) -> int:
+        """The node to fetch for a position; anything but a file is counted and gives 0."""
+        tables = self._tables
+        if isinstance(found, OSError) or found in (MISSING, OUTSIDE):
+            kind = "outside" if found == OUTSIDE else "failed" if found else "missing"
+            self._note(kind, entry)
+            return 0
+        node = tables.entry_node[found]
+        if stat.S_ISDIR(tables.modes[node]):
+            with self._lock:
+                self._counts["folders"] += 1
+                self._folders.append(os.fsdecode(tables.path(found)))
+            return 0
+        if not stat.S_ISREG(tables.modes[node]):
+            self._note("missing", entry)
+            return 0
+        if tables.node_entry[node] != entry:
+            with self._core.usage.lock:
+                self.plan.replace(position, tables.node_entry[node])
+        return node
+
+    def _choose(self, node: int, chosen: list[tuple[int, list[int]]]) -> None:
+        prefetcher = self._core.prefetcher
+        blocks = [] if node in self._unfinished else prefetcher.lacking(node)
+        if not blocks:
+            self._counts["cached"] += 1
+            self._head_bytes += self._tables.sizes[node]
+            return
+        cost = prefetcher.cost(node, blocks)
+        while cost > self._granted_bytes and not self._is_full:
+            self._hand_over(chosen)
+            self._granted_bytes = self._grant(cost)
+            self._is_full = cost > self._granted_bytes
+        if self._is_full or not self._core.cache.is_accepting:
+            self._counts["deferred"] += 1
+            # A large file's own head may still fit.
+            blocks = blocks[: len(blocks) * max(self._granted_bytes, 0) // cost]
+            self._granted_bytes = 0
+            if not blocks or not self._core.cache.is_accepting:
+                return
+        else:
+            self._unfinished[node] = len(blocks)
+            self._granted_bytes -= cost
+            self._head_bytes += cost
+        chosen.append((node, blocks))
+
+    def _hand_over(self, chosen: list[tuple[int, list[int]]]) -> None:
+        self._core.prefetcher.fetch(chosen, self._backlog, lambda: not self.cancelled, self._report)
+        chosen.clear()
+
+    def _grant(self, needed_bytes: int) -> int:
+        """How many more bytes may be fetched before asking again."""
+        core, plan = self._core, self.plan
+        usage = core.usage
+        if self._head_bytes:  # only the store knows what compression and its own pages make of it
+            self._backlog.wait()
+            core.cache.flush()
+        capacity, unstored = core.space.capacity_bytes, core.prefetcher.unstored_bytes
+        free = int((capacity - unstored - core.space.live_bytes) * _GRANTED_SHARE)
+        if free >= needed_bytes:
+            return free
+        self._wait_for_the_list(math.inf)  # or its later files would look unwanted
+        with usage.lock:
+            earlier = usage.follower.predecessors(plan)
+            live = sum(other.is_live for other in usage.follower.plans)
+            spare = usage.spare_bytes(capacity, math.inf) - unstored
+        if earlier:
+            return spare
+        window = usage.window(capacity)[1] - self._head_bytes
+        if live < 2:
+            return max(spare, window)
+        return max(spare, window, capacity // live - usage.stored_bytes(plan.files) - unstored)
+
+    def _wait_for_the_list(self, length: float) -> None:
+        """While paths are still streaming in, which is far quicker than fetching them."""
+        while not (self.plan.sealed or self.cancelled) and len(self.plan) < length:
+            self._grown.clear()
+            if not self.plan.sealed and not self._grown.wait(_LIST_PAUSE_S):
+                return
+
+    def _report(self, node: int, size: int, error: Exception | None) -> None:
+        with self._lock:
+            self._counts["fetched_bytes"] += size
+            left = self._unfinished.pop(node, None)
+            if left is None:
+                return
+            if error is None and left > 1:
+                self._unfinished[node] = left - 1
+            elif error is None:
+                self._counts["fetched" if self._core.cache.is_accepting else "deferred"] += 1
+        if error is not None:
+            kind = "missing" if isinstance(error, FileNotFoundError) else "failed"
+            entry = self._tables.node_entry[node]
+            self._note(kind, entry if self._paths.may_know(entry) else 0)
+
+    def _note(self, kind: str, subject: int | bytes, count: int = 1) -> None:
+        with self._lock:
+            self._counts[kind] += count
+            if subject and len(self._examples[kind]) < _EXAMPLES:
+                path = subject if isinstance(subject, bytes) else self._tables.path(subject)
+                self._examples[kind].append(os.fsdecode(path))

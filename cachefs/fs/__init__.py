@@ -1,0 +1,1 @@
+"""What each filesystem call means, for either engine."""

@@ -1,0 +1,303 @@
+"""Changes to folders: making, linking, removing and moving names. All go straight through.
+
+Each holds the claims of the names and nodes that it touches from before the origin is called
+until the tables agree, and withdraws trust first, so that a crash in between leaves only doubt.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+
+from cachefs import linux
+from cachefs.fs.replaced_files import ReplacedFiles
+from cachefs.fs.writing import Writing
+from cachefs.hits.hits import Found
+from cachefs.origin.caller import Caller, acting_as, creation_mode
+from cachefs.origin.folder import Descriptor, Origin
+from cachefs.state.mount import MountState
+from cachefs.state.tables import RETIRED
+from cachefs.tree.handles import Handles
+from cachefs.tree.listings import Listings
+from cachefs.tree.tree import Tree, stale
+
+Name = tuple[int, bytes]  # a folder's entry, and a name in it
+
+_LATE_CLOSE_S = 2.0  # `close` returns before we hear of it, and `ReplacedFiles` may add a second
+_HIDDEN_PREFIXES = ".nfs", ".fuse_hidden"  # of files unlinked while open
+
+
+class Namespace:
+    def __init__(
+        self,
+        state: MountState,
+        origin: Origin,
+        tree: Tree,
+        handles: Handles,
+        writing: Writing,
+        listings: Listings,
+    ) -> None:
+        self._tables, self._origin, self._tree = state.tables, origin, tree
+        self._handles, self._writing, self._listings = handles, writing, listings
+        self._follows_links = state.config.follow_symlinks
+        self.replaced_files = ReplacedFiles(handles)
+
+    def create(
+        self, parent: int, name: bytes, flags: int, mode: int, umask: int, caller: Caller
+    ) -> tuple[Found, int]:
+        """Returns the new file, and a handle for writing."""
+        tables, tree = self._tables, self._tree
+        place = tree.entry_of(parent), name
+        # A reader's handle has no descriptor, and a new file may forbid opening it again.
+        access = flags & os.O_ACCMODE or os.O_RDWR
+        with self._changing(place):
+            asked_at, path = time.monotonic(), tree.path_in(*place)
+            with acting_as(caller):
+                mode = creation_mode(stat.S_IMODE(mode), umask)
+                try:
+                    file = self._origin.open(path, access | os.O_CREAT | os.O_EXCL, mode)
+                except FileExistsError:
+                    # It came from elsewhere within the last second. Let the kernel find it,
+                    # check the caller against it, and open it as any other.
+                    raise (
+                        OSError(errno.EEXIST, "exists") if flags & os.O_EXCL else stale()
+                    ) from None
+            attrs = self._origin.attrs(file)
+            with tables.lock:
+                node = tree.observe(tables.ensure_entry(*place), attrs, asked_at)
+            self._writing.note_change(node)
+            return (node, attrs, 0), self._handles.add_writer(node, file, access)
+
+    def mkdir(self, parent: int, name: bytes, mode: int, umask: int, caller: Caller) -> int:
+        return self._make(
+            parent, name, caller, lambda fd: os.mkdir(name, creation_mode(mode, umask), dir_fd=fd)
+        )
+
+    def mknod(
+        self, parent: int, name: bytes, mode: int, device: int, umask: int, caller: Caller
+    ) -> int:
+        def make(fd: int) -> None:
+            os.mknod(name, creation_mode(mode, umask), device, dir_fd=fd)
+
+        return self._make(parent, name, caller, make)
+
+    def symlink(self, parent: int, name: bytes, target: bytes, caller: Caller) -> Found:
+        """The kernel insists on being shown a link, so one is followed only from its next use."""
+        tables, tree = self._tables, self._tree
+        place = tree.entry_of(parent), name
+        with self._changing(place):
+            folder, asked_at = self._folder(place), time.monotonic()
+            with acting_as(caller):
+                os.symlink(target, name, dir_fd=folder.fd)
+            link = self._origin.open(tree.path_in(*place), os.O_PATH, follow=False)
+            attrs = self._origin.attrs(link)
+            with tables.lock:
+                entry = tables.ensure_entry(*place)
+                node = tree.observe(entry, attrs, asked_at, target)
+                tree.doubt(entry)
+            return node, attrs, 0
+
+    def link(self, node: int, parent: int, name: bytes, caller: Caller) -> int:
+        tables, place = self._tables, (self._tree.entry_of(parent), name)
+        with self._changing(place, nodes=(node,)):
+            file, folder = self._handles.reach(node), self._folder(place)
+            with self._writing.keeping_content(node, file), acting_as(caller):
+                os.link(file.path, name, dst_dir_fd=folder.fd, follow_symlinks=True)
+            with tables.lock:
+                entry = tables.ensure_entry(*place)
+                if tables.entry_node[entry]:
+                    self._tree.detach(entry)
+                self._tree.add_name(entry, node)
+            return entry
+
+    def remove(self, parent: int, name: bytes, is_folder: bool, caller: Caller) -> None:
+        place = self._tree.entry_of(parent), name
+        with self._changing(place) as (entry,):
+            folder = self._folder(place)
+            with self._losing_a_name(entry), acting_as(caller):
+                (_rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
+            if is_folder:
+                self._listings.forget(self._tree.path_in(*place))
+
+    def rename(
+        self, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int, caller: Caller
+    ) -> None:
+        tables, tree = self._tables, self._tree
+        old, new = (tree.entry_of(parent), name), (tree.entry_of(new_parent), new_name)
+        with self._changing(old, new, moving=True) as entries, contextlib.ExitStack() as effects:
+            folders = self._folder(old), self._folder(new)
+            nodes = [tables.entry_node[entry] for entry in entries]
+            exchange = flags & linux.RENAME_EXCHANGE
+            same_file = nodes[0] == nodes[1]  # two links of one file: the origin keeps both
+            for node in () if same_file else nodes if exchange else nodes[:1]:
+                effects.enter_context(self._keeping_content(node))
+            if not exchange and not same_file:
+                effects.enter_context(self._losing_a_name(entries[1]))
+            with acting_as(caller):
+                linux.rename(folders[0].fd, name, folders[1].fd, new_name, flags)
+            effects.close()
+            if not same_file:
+                with tables.lock:
+                    self._move(old, new)
+
+    def _move(self, old: Name, new: Name) -> None:
+        """Swap what two names lead to. Unless this is an exchange, the second leads nowhere."""
+        tables = self._tables
+        entries = tables.ensure_entry(*old), tables.ensure_entry(*new)
+        nodes = [tables.entry_node[entry] for entry in entries]
+        if any(node and stat.S_ISDIR(tables.modes[node]) for node in nodes):
+            # All below a folder hangs on its entry, so the entries themselves change places.
+            for entry in entries:
+                self._listings.forget_below(entry)
+            tables.place_entry(entries[0], *new)
+            tables.place_entry(entries[1], *old)
+        else:
+            # A file's entry stays, and with it the name's pin and its place in plans.
+            for source, target, node in zip(entries, entries[::-1], nodes, strict=True):
+                tables.entry_node[target] = node
+                if node and tables.node_entry[node] == source:
+                    tables.node_entry[node] = target
+        self._tree.revision += 1
+
+    def _make(self, parent: int, name: bytes, caller: Caller, make: Callable[[int], None]) -> int:
+        place = self._tree.entry_of(parent), name
+        with self._changing(place):
+            folder = self._folder(place)
+            with acting_as(caller):
+                make(folder.fd)
+            entry = self._tree.examine(*place)
+            if not entry:
+                raise OSError(errno.ENOENT, "removed as soon as it was made")
+            return entry
+
+    def _folder(self, place: Name) -> Descriptor:
+        with self._tables.lock:
+            path = self._tables.path(place[0])
+        return self._origin.retrying(lambda: self._origin.open(path, os.O_PATH | os.O_DIRECTORY))
+
+    @contextlib.contextmanager
+    def _changing(
+        self, *places: Name, nodes: tuple[int, ...] = (), moving: bool = False
+    ) -> Iterator[list[int]]:
+        """Claim the names and what they lead to. Yields their entries, 0 for unknown ones."""
+        tables, tree = self._tables, self._tree
+
+        def look() -> tuple[list[int], list[int]]:
+            with tables.lock:
+                entries = [tables.find(*place) for place in places]
+                return entries, [tables.entry_node[entry] for entry in entries]
+
+        def doubt() -> None:
+            with tables.lock:
+                for entry in {place[0] for place in places}:
+                    tree.doubt(entry)
+                    self._listings.forget(tables.path(entry))
+
+        while True:
+            entries, known = seen = look()
+            everything = moving and any(stat.S_ISDIR(tables.modes[node]) for node in known)
+            with tree.locks.hold(*places, *known, *nodes, everything=everything):
+                if look() != seen:
+                    continue
+                self._writing.note_change(0)
+                with tables.lock:
+                    for entry in filter(None, entries):
+                        tree.doubt(entry)
+                doubt()
+                try:
+                    yield entries
+                finally:
+                    doubt()  # the folders may have been checked or listed in between
+                return
+
+    @contextlib.contextmanager
+    def _keeping_content(self, node: int) -> Iterator[None]:
+        file = None
+        if node and not stat.S_ISDIR(self._tables.modes[node]):
+            with contextlib.suppress(OSError):  # then it is in doubt, and its next check tells
+                file = self._handles.reach(node)
+        with self._writing.keeping_content(node, file) if file else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _losing_a_name(self, entry: int) -> Iterator[None]:
+        """Around a call that unlinks or replaces `entry`. Open files and other links live on."""
+        tables = self._tables
+        node = tables.entry_node[entry]
+        attrs = tables.attrs(node)
+        is_file = stat.S_ISREG(attrs.mode) and not tables.node_flags[node] & RETIRED
+        is_linked = not stat.S_ISDIR(attrs.mode) and (attrs.nlink > 1 or self._follows_links)
+        if is_file:
+            self.replaced_files.extend(entry, node)
+        # No more is held than must be: NFS leaves a hidden name behind for such a file.
+        survives = is_linked or (not self._bar_opens(node) if is_file else tables.open_count(node))
+        with self._held(node) if is_file and survives else contextlib.nullcontext():
+            try:
+                with self._keeping_content(node if survives else 0):
+                    yield
+            except BaseException:
+                if is_file and not survives:
+                    with tables.lock:
+                        tables.node_flags[node] &= ~RETIRED
+                raise
+            if node:
+                with tables.lock:
+                    if not survives:
+                        self._tree.update(node, tables.attrs(node)._replace(nlink=0))
+                    self._tree.detach(entry)
+
+    @contextlib.contextmanager
+    def _held(self, node: int) -> Iterator[None]:
+        """Have the file open ourselves, so that it is held for whoever opens it meanwhile."""
+        tables, handles = self._tables, self._handles
+        handles.count_open(node, 1)
+        try:
+            with contextlib.suppress(OSError):
+                file = handles.readable(node) or handles.open_by_name(node, os.O_RDONLY)
+                handles.hold(node, file, must=True)
+            yield
+        finally:
+            handles.count_open(node, -1)
+            handles.let_go_if_closed(node)
+            with tables.lock:
+                if tables.node_flags[node] & RETIRED:
+                    self._tree.retire(node)  # drops its content, unless it is still open
+
+    def _bar_opens(self, node: int) -> bool:
+        """Unless the file is open, refuse opens: nothing will hold it once its name is gone."""
+        tables = self._tables
+        with tables.lock:
+            if tables.open_count(node):
+                return False
+            tables.node_flags[node] |= RETIRED
+            if tables.open_count(node):  # a server counts first, and then looks at the flag
+                tables.node_flags[node] &= ~RETIRED
+                return False
+            return True
+
+
+def _rmdir(name: bytes, dir_fd: int) -> None:
+    """A file that was closed and then unlinked may linger for a moment under a hidden name."""
+    deadline = time.monotonic() + _LATE_CLOSE_S
+    while True:
+        try:
+            return os.rmdir(name, dir_fd=dir_fd)
+        except OSError as error:
+            is_late = error.errno == errno.ENOTEMPTY and time.monotonic() < deadline
+            if not (is_late and _holds_only_hidden_names(name, dir_fd)):
+                raise
+        time.sleep(_LATE_CLOSE_S / 400)
+
+
+def _holds_only_hidden_names(name: bytes, dir_fd: int) -> bool:
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        folder = Descriptor(os.open(name, flags, dir_fd=dir_fd))
+        with folder, os.scandir(folder.fd) as rest:
+            return all(each.name.startswith(_HIDDEN_PREFIXES) for each in rest)
+    except OSError as error:  # a hidden name may vanish while it is being listed
+        return error.errno != errno.EACCES

@@ -1,0 +1,187 @@
+"""What an engine asks about names, attributes and folders, when shared memory cannot say."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import stat
+import time
+from typing import TYPE_CHECKING
+
+from cachefs.hits.hits import Found
+from cachefs.origin.caller import Caller, acting_as
+from cachefs.state.tables import DIRTY, NO_XATTRS, RETIRED
+from cachefs.tree.handles import READER, new_handle
+from cachefs.tree.listings import Listing
+from cachefs.tree.tree import LONGEST_NAME_BYTES, stale
+
+if TYPE_CHECKING:
+    from cachefs.daemon.keeper import Core
+
+_ACL = b"system.posix_acl_access"
+
+
+class Operations:
+    def __init__(self, core: Core) -> None:
+        self._core, self._tables, self._tree = core, core.state.tables, core.tree
+        self._immutable = core.state.config.ttl_s == math.inf
+        self._open_listings: dict[int, Listing] = {}
+
+    def lookup(self, parent: int, name: bytes) -> Found | None:
+        tables, tree = self._tables, self._tree
+        if len(name) > LONGEST_NAME_BYTES:
+            raise OSError(errno.ENAMETOOLONG, "name too long")
+        folder = tree.entry_of(parent)
+        entry = tables.find(folder, name)
+        if not tree.is_fresh(entry):
+            if (
+                self._immutable
+                and tree.is_fresh(folder)
+                and self._core.listings.lacks(parent, name)
+            ):
+                return None
+            if entry := tree.lookup(folder, name):
+                self._core.bulk_stat.note_wait(entry)
+        return self.found(entry)
+
+    def found(self, entry: int) -> Found | None:
+        tables = self._tables
+        with tables.lock:
+            node = tables.entry_node[entry]
+            trusted = not tables.node_flags[node] & (RETIRED | DIRTY)
+            valid_s = max(tables.fresh_until[entry] - time.monotonic(), 0) if trusted else 0
+            return (node, tables.attrs(node), valid_s) if node else None
+
+    def getattr(self, node: int) -> Found:
+        tables, tree = self._tables, self._tree
+        entry = tables.node_entry[node]
+        if tables.node_flags[node] & DIRTY and tables.writers[node]:
+            with tree.locks.hold(node):
+                attrs = self._core.origin.attrs(self._core.handles.reach(node))
+                with tables.lock:
+                    if tables.node_flags[node] & DIRTY:
+                        tree.follow(node, attrs)
+                        return node, attrs, 0
+        if not tables.node_flags[node] & RETIRED and tables.entry_node[entry] == node:
+            tree.check(entry)
+            found = self.found(entry)
+            if found and found[0] == node:
+                return found
+        attrs = tables.attrs(node)
+        # A link that led to a deleted file still has that file's node in the kernel.
+        may_dangle = self._core.state.config.follow_symlinks and stat.S_ISREG(attrs.mode)
+        if tables.open_count(node) or not (attrs.nlink or may_dangle):
+            return node, attrs, 0  # the version that was opened
+        self._core.namespace.replaced_files.note_miss(entry)
+        raise stale()
+
+    def readlink(self, node: int) -> bytes:
+        return self._tables.link_target(node)
+
+    def open(self, node: int, flags: int, caller: Caller) -> int:
+        try:
+            return self._open(node, flags, caller)
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                self._core.namespace.replaced_files.note_miss(self._tables.node_entry[node])
+            raise
+
+    def _open(self, node: int, flags: int, caller: Caller) -> int:
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            handle = self._core.writing.open(node, flags, caller)
+            self._tree.invalidations.wait_for_node(
+                node
+            )  # or the kernel would cut it to its old size
+            return handle
+        if self._core.handles.nameless(node):
+            self._core.handles.count_open(node, 1)
+        else:
+            self._core.reading.open(node)
+        return READER
+
+    def release(self, node: int, handle: int, counted: bool = False) -> None:
+        """`counted`: a server has already taken a reader's open off the count."""
+        core, tables = self._core, self._tables
+        if handle != READER:
+            core.writing.release(node, handle)
+        elif not counted:
+            core.handles.count_open(node, -1)
+        core.handles.let_go_if_closed(node)
+        if tables.node_flags[node] & RETIRED and not tables.open_count(node):
+            core.cache.drop(node)
+
+    def opendir(self) -> int:
+        """Asks the origin nothing, so that commands work while it hangs."""
+        return new_handle()
+
+    def listing(self, node: int, handle: int, from_start: bool) -> Listing:
+        """One open folder reads one listing to its end, whatever changes meanwhile."""
+        if from_start or handle not in self._open_listings:
+            self._open_listings[handle] = self._core.listings.get(node)
+        return self._open_listings[handle]
+
+    def releasedir(self, handle: int) -> None:
+        self._open_listings.pop(handle, None)
+        self._core.commands.end_session(handle)
+
+    def access(self, node: int, mask: int, caller: Caller) -> None:
+        attrs = self._tables.attrs(node)
+        granted = attrs.mode >> 6 if attrs.uid == caller.uid else attrs.mode & attrs.mode >> 3
+        if not mask & os.W_OK and granted & mask == mask:
+            return
+        file = self._core.handles.reach(node)
+        if not os.access(file.path, mask):
+            read_only = mask & os.W_OK and os.fstatvfs(file.fd).f_flag & os.ST_RDONLY
+            raise OSError(errno.EROFS if read_only else errno.EACCES, "refused by the origin")
+
+    def require_acl(self, node: int, caller: Caller, to_search: bool = False) -> None:
+        """For a kernel that judges by the mode alone: let the origin judge a read or a search."""
+        if caller.is_owner or _ACL not in self.xattr_names(node):
+            return
+        if os.geteuid() != 0:
+            raise OSError(errno.EACCES, "only root can ask the origin on another's behalf")
+        file = self._core.handles.reach(node)
+        path, flags = (file.path + b"/.", os.O_PATH) if to_search else (file.path, os.O_RDONLY)
+        with acting_as(caller):
+            os.close(os.open(path, flags))
+
+    def getxattr(self, node: int, name: bytes, caller: Caller) -> bytes:
+        if name not in self.xattr_names(node):
+            raise OSError(errno.ENODATA, "no such attribute")
+        file = self._core.handles.reach(node)
+        with acting_as(caller):
+            return os.getxattr(file.path, name)
+
+    def listxattr(self, node: int, caller: Caller) -> bytes:
+        names = self.xattr_names(node)
+        return b"".join(n + b"\0" for n in names if not caller.uid or not n.startswith(b"trusted."))
+
+    def xattr_names(self, node: int) -> list[bytes]:
+        """Most files have none, which is remembered until their ctime moves."""
+        tables, origin = self._tables, self._core.origin
+        if tables.node_flags[node] & NO_XATTRS:
+            return []
+        with self._tree.locks.hold(node):
+            file = self._core.handles.reach(node)
+            try:
+                names = origin.retrying(lambda: os.listxattr(file.path))
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+                names = []
+            if not names and not stat.S_ISLNK(tables.modes[node]):
+                with tables.lock:
+                    tables.node_flags[node] |= NO_XATTRS
+        return [os.fsencode(name) for name in names]
+
+    def recover(self, node: int, names: list[tuple[int, bytes]]) -> None:
+        """A keeper died while changing these, so the kernel may hold what is no longer true."""
+        tables, tree = self._tables, self._tree
+        with tables.lock:
+            entries = [tables.find(tables.node_entry[folder], name) for folder, name in names]
+            for entry in filter(None, entries):
+                tree.doubt_below(entry)
+                tree.invalidations.entry(entry)
+            tree.doubt(tables.node_entry[node])
+            tree.invalidations.node(node)

@@ -1,0 +1,251 @@
+"""Changes to a file itself: its bytes, attributes and extended attributes. All go straight through.
+
+Opening for writing costs the cache nothing. The first write *soils* the node: its content is
+dropped, and until its last writer closes, reads and attributes come from the origin. Written bytes
+are never stored, so a checkpoint pushes nothing out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+
+from cachefs import linux
+from cachefs.attrs import Attrs
+from cachefs.origin.caller import Caller, acting_as
+from cachefs.origin.folder import Descriptor, Origin
+from cachefs.state.board import Count, Flag
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY
+from cachefs.store.record import Buffer
+from cachefs.tree.handles import READER, Handles
+from cachefs.tree.tree import Tree, grants_the_same, stale
+
+UTIME_NOW, UTIME_OMIT = (0, (1 << 30) - 1), (0, (1 << 30) - 2)
+
+# How long a busy machine may take to report our own change through inotify. Another's change in
+# that time still shows by its timestamps, whereas ours taken for another's would fail its readers.
+_ECHO_S = 5.0
+_MOST_ECHOES = 4096
+
+
+@dataclass
+class Edit:
+    """What `setattr` should change. Times are (seconds, nanoseconds)."""
+
+    mode: int | None = None
+    uid: int = -1
+    gid: int = -1
+    size: int | None = None
+    atime: tuple[int, int] = UTIME_OMIT
+    mtime: tuple[int, int] = UTIME_OMIT
+
+
+class Writing:
+    def __init__(self, state: MountState, origin: Origin, tree: Tree, handles: Handles) -> None:
+        self._tables, self._board = state.tables, state.board
+        self._origin, self._tree, self._handles = origin, tree, handles
+        self._changed_at: dict[int, float] = {}
+        self._closed_at: dict[int, float] = {}
+
+    def is_own_echo(self, node: int) -> bool:
+        return time.monotonic() - self._changed_at.get(node, 0) < _ECHO_S
+
+    def was_just_closed(self, node: int) -> bool:
+        return time.monotonic() - self._closed_at.get(node, 0) < _ECHO_S
+
+    def note_change(self, node: int) -> None:
+        self._board.flags[Flag.MUTATED] = 1
+        self._note_now(self._changed_at, node)
+
+    def open(self, node: int, flags: int, caller: Caller) -> int:
+        tables, tree, access = self._tables, self._tree, flags & os.O_ACCMODE
+        with tree.locks.hold(node):
+            with acting_as(caller):
+                file = self._handles.open_by_name(node, access)
+            attrs = self._origin.attrs(file)
+            with tables.lock:
+                changed = not (tables.node_flags[node] & DIRTY or tree.is_same_version(node, attrs))
+                if changed and not tables.writers[node] and tables.open_count(node):
+                    tree.supersede(node)
+                    raise stale()
+                if not changed and tables.inodes[node] != attrs.ino:  # the origin renumbered it
+                    tree.update(node, attrs)
+            handle = self._handles.add_writer(node, file, access)
+            if changed:
+                # In place, so that a log to which other machines append can always be opened.
+                with tables.lock:
+                    tree.soil(node)
+                    tree.update(node, attrs)
+                tree.invalidations.node(node)
+        # A late store must not undo a write. The feeder may be waiting for a page's lock, so this
+        # cannot be left to the first write, nor done under a claim that a read may need.
+        tree.invalidations.wait_for_feeder(node)
+        return handle
+
+    def keeps_pages(self, node: int) -> bool:
+        """Whether a new open may trust what the kernel has cached."""
+        # While we write, a change by others cannot be told from our own.
+        return not (
+            self._tree.invalidations.is_pending(node) or self._tables.node_flags[node] & DIRTY
+        )
+
+    def write(
+        self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller
+    ) -> int:
+        # A write that is repeated after a keeper's death may have been applied already.
+        with self._rewriting(node, handle, caller, (offset, offset + len(data))) as file:
+            if append:  # the kernel's idea of the end is stale if others append at the origin
+                count = linux.append(file.fd, bytes(data))
+            else:
+                count = os.pwrite(file.fd, data, offset)
+        self._board.count(Count.WRITTEN_BYTES, count)
+        return count
+
+    def fallocate(
+        self, node: int, handle: int, mode: int, offset: int, length: int, caller: Caller
+    ) -> None:
+        with self._rewriting(node, handle, caller) as file:
+            linux.fallocate(file.fd, mode, offset, length)
+
+    def flush(self, node: int, handle: int) -> None:
+        """A network filesystem reports a failed write at close, so close a copy."""
+        if handle != READER and self._tables.node_flags[node] & DIRTY:
+            file = self._handles.writer(node, handle)
+            os.close(os.dup(file.fd))
+
+    def fsync(self, node: int, handle: int, data_only: bool) -> None:
+        if handle & os.O_ACCMODE:
+            file = self._handles.writer(node, handle)
+        else:
+            file = self._handles.readable(node) or self._handles.open_by_name(node, os.O_RDONLY)
+        (os.fdatasync if data_only else os.fsync)(file.fd)
+
+    def release(self, node: int, handle: int, commit: Callable[[], None] = lambda: None) -> None:
+        """Until it calls `commit`, a keeper's successor may repeat this."""
+        with self._tree.locks.hold(node):
+            self._settle(node, handle)
+            self._note_now(self._closed_at, node)
+            commit()
+            self._handles.remove_writer(node, handle)
+            self._handles.let_go_if_closed(node)
+
+    def setattr(self, node: int, handle: int, edit: Edit, caller: Caller) -> None:
+        if edit.size is not None:
+            self._truncate(node, handle, edit.size, caller)
+        times = edit.atime, edit.mtime
+        if edit.mode is None and (edit.uid, edit.gid, *times) == (-1, -1, UTIME_OMIT, UTIME_OMIT):
+            return
+        with self.editing(node) as file, acting_as(caller):
+            if (edit.uid, edit.gid) != (-1, -1):
+                os.chown(file.path, edit.uid, edit.gid)
+            if edit.mode is not None:
+                os.chmod(file.path, stat.S_IMODE(edit.mode))
+            if times != (UTIME_OMIT, UTIME_OMIT):
+                linux.set_times(file.path, *times)
+
+    def setxattr(self, node: int, name: bytes, value: bytes, flags: int, caller: Caller) -> None:
+        with self.editing(node) as file, acting_as(caller):
+            os.setxattr(file.path, name, value, flags)
+
+    def removexattr(self, node: int, name: bytes, caller: Caller) -> None:
+        with self.editing(node) as file, acting_as(caller):
+            os.removexattr(file.path, name)
+
+    @contextlib.contextmanager
+    def editing(self, node: int) -> Iterator[Descriptor]:
+        with self._tree.locks.hold(node):
+            file = self._handles.reach(node)
+            with self.keeping_content(node, file):
+                yield file
+
+    @contextlib.contextmanager
+    def keeping_content(self, node: int, file: Descriptor) -> Iterator[None]:
+        """Around a change of ours that moves the ctime, not the bytes. Needs the node's claim."""
+        before = self._origin.attrs(file)
+        try:
+            yield
+        finally:
+            self.note_change(node)
+            try:
+                after = self._origin.attrs(file)
+            except OSError:  # a network filesystem may forget a file with its last name
+                after = before._replace(nlink=0)
+            with self._tables.lock:
+                self._learn(node, before, after)
+
+    def _note_now(self, times: dict[int, float], node: int) -> None:
+        with self._tables.lock:
+            times.pop(node, None)
+            times[node] = time.monotonic()
+            if len(times) > _MOST_ECHOES:
+                del times[next(iter(times))]
+
+    def _learn(self, node: int, before: Attrs, after: Attrs) -> None:
+        tables, tree = self._tables, self._tree
+        known = tables.attrs(node)
+        if stat.S_ISDIR(after.mode):
+            if not grants_the_same(known, after):
+                tree.doubt_below(tables.node_entry[node])
+        elif not tables.node_flags[node] & DIRTY:
+            changed_outside = known.version != before.version or known.size != after.size
+            if changed_outside and tables.open_count(node) and not tables.writers[node]:
+                tree.supersede(node)
+                return  # under new attributes, its readers would be given the new bytes
+            # The origin decides who may open a file that its owner cannot read.
+            if changed_outside or not after.mode & stat.S_IRUSR:
+                tree.distrust_content(node)
+        tree.update(node, after)
+
+    def _truncate(self, node: int, handle: int, size: int, caller: Caller) -> None:
+        own = not handle & os.O_ACCMODE
+        if own:
+            handle = self.open(node, os.O_WRONLY, caller)
+        try:
+            with self._rewriting(node, handle, caller) as file:
+                os.ftruncate(file.fd, size)
+        finally:
+            if own:
+                self.release(node, handle)
+
+    @contextlib.contextmanager
+    def _rewriting(
+        self, node: int, handle: int, caller: Caller, sizes: Container[int] = ()
+    ) -> Iterator[Descriptor]:
+        """Around a change to the bytes, made as the caller for its quota and to clear set-uid."""
+        if handle == READER:
+            raise OSError(errno.EBADF, "not open for writing")
+        file = self._handles.writer_to_change(node, handle, caller, sizes)
+        self.note_change(node)
+        if not self._tables.node_flags[node] & DIRTY:
+            with self._tree.locks.hold(node), self._tables.lock:
+                self._tree.soil(node)
+        try:
+            self._tree.written.add(node)
+            with acting_as(caller):
+                yield file
+        finally:
+            self._tree.written.add(node)
+            self.note_change(node)
+
+    def _settle(self, node: int, handle: int) -> None:
+        """With its last writer's close a file may be cached again."""
+        tables, tree = self._tables, self._tree
+        if tables.writers[node] <= 1 and tables.node_flags[node] & DIRTY:
+            try:
+                attrs = self._origin.attrs(self._handles.writer(node, handle))
+            except OSError:
+                pass  # it stays dirty, and its next check retires it
+            else:
+                with tables.lock:
+                    tree.update(node, attrs)
+                    tables.node_flags[node] &= ~DIRTY
+                    tree.written.discard(node)
+                # Others may have written meanwhile, which our own writes would have masked.
+                tree.invalidations.node(node)
+                self.note_change(node)

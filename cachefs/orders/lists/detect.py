@@ -1,0 +1,223 @@
+"""Which of a table's fields name files: those whose sample the origin has.
+
+Every field that names files is taken, as with an image and its mask. Folders are taken only where
+no field names files, and only from a field that identifies its row: a class label is often a
+folder's name too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cachefs.orders.lists.spelling import extension, is_placeholder, is_url, plainest
+from cachefs.orders.lists.survey import GOOD_SHARE, Fit, Survey, spread
+from cachefs.orders.lists.table import Table, Template, entries
+from cachefs.orders.lists.view import FOLDER
+
+LEADING_ROWS = 16  # always sampled: titles and headers are among them
+_SPREAD_ROWS = 48
+_ENTRIES_PER_CELL = 4
+_PLAIN_FIELDS = 8  # tried although they do not look like paths
+_DISTINCT_SHARE = 0.9
+
+
+class Sample:
+    """Some of the entries that a template gives for a table."""
+
+    def __init__(self, table: Table, template: Template) -> None:
+        self.template = template
+        self.cells = template.render(table)
+        filled = [i for i, cell in enumerate(self.cells) if cell and cell[0] != "#"]
+        filled = filled or [i for i, cell in enumerate(self.cells) if cell]
+        chosen = filled[:LEADING_ROWS] + spread(filled[LEADING_ROWS:], _SPREAD_ROWS)
+        rows = (spread(entries(self.cells[i]), _ENTRIES_PER_CELL) for i in chosen)
+        self.rows = [row for row in rows if not all(map(is_placeholder, row))]
+        self.entries = list(dict.fromkeys(entry for row in self.rows for entry in row))
+        self.scale = len(filled) / max(1, len(chosen))  # table rows for each sampled one
+
+    @cached_property
+    def looks_like_files(self) -> bool:
+        return sum(bool(extension(e)) for e in self.entries) >= max(1, len(self.entries) / 3)
+
+    @cached_property
+    def has_slashes(self) -> bool:
+        return sum("/" in plainest(e) for e in self.entries) >= max(1, len(self.entries) / 2)
+
+    @cached_property
+    def has_urls(self) -> bool:
+        return sum(is_url(plainest(e)) for e in self.entries) >= max(1, len(self.entries) / 2)
+
+
+@dataclass
+class Pick:
+    """One source of paths in each row, and what its sample showed."""
+
+    sample: Sample
+    fit: Fit
+
+    @property
+    def template(self) -> Template:
+        return self.sample.template
+
+    @cached_property
+    def found_rows(self) -> int:
+        return sum(any(entry in self.fit.hits for entry in row) for row in self.sample.rows)
+
+    @property
+    def share(self) -> float:
+        return self.found_rows / max(1, len(self.sample.rows))
+
+    @property
+    def expected_rows(self) -> float:
+        return self.found_rows * self.sample.scale
+
+    @property
+    def expected_entries(self) -> float:
+        return sum(e in self.fit.hits for row in self.sample.rows for e in row) * self.sample.scale
+
+    @cached_property
+    def has_files(self) -> bool:
+        return any(hit.kind != FOLDER for hit in self.fit.hits.values())
+
+    @cached_property
+    def has_folders(self) -> bool:
+        return any(hit.kind == FOLDER for hit in self.fit.hits.values())
+
+    @cached_property
+    def extensions(self) -> frozenset[str]:
+        """Those of the files found; empty unless each has one."""
+        found = frozenset(extension(e) for e, hit in self.fit.hits.items() if hit.kind != FOLDER)
+        return frozenset() if "" in found else found
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(entry.strip().isdecimal() for entry in self.fit.hits)
+
+    @property
+    def identifies_rows(self) -> bool:
+        return len(self.fit.hits) >= self.found_rows * _DISTINCT_SHARE
+
+
+class Detector:
+    """Judges one table, at whatever depth of subfolders it is asked to."""
+
+    def __init__(
+        self,
+        table: Table,
+        survey: Survey,
+        names: Sequence[str] | None = None,
+        stated: str | None = None,
+    ) -> None:
+        self._table = table
+        self._survey = survey
+        self._stated = stated
+        names = table.names if names is None else names
+        samples = [Sample(table, Template.of_fields(name)) for name in names]
+        self.samples = [
+            sample
+            for sample in samples
+            if sample.entries and (survey.mapper.prefixes or not sample.has_urls)
+        ]
+        self.path_like = [s for s in self.samples if s.looks_like_files]
+        plain = [s for s in self.samples if not s.looks_like_files]
+        self._plain = sorted(plain, key=lambda sample: not sample.has_slashes)[:_PLAIN_FIELDS]
+
+    def picks(self, depth: int) -> list[Pick]:
+        """The fields that name files or folders, in their order."""
+        picks = [self._alone_or_joined(sample, depth) for sample in self.path_like]
+        found = any(pick.has_files for pick in picks)
+        picks += [self._pick(s, depth) for s in self._plain if s.has_slashes or not found]
+        picks = [pick for pick in picks if pick.fit.hits]
+        files = [pick for pick in picks if pick.has_files]
+        kept = self._files(files, picks) if files else self._folders(picks)
+        return sorted(kept, key=lambda pick: self._table.names.index(pick.template.fields[-1]))
+
+    def template_picks(self, templates: Sequence[Template], depth: int) -> list[Pick]:
+        """A pick for each of the user's templates, found or not."""
+        picks = []
+        for template in templates:
+            variants = [template]
+            if template.needs_path(self._table) and self.samples:
+                fields = (s.template.sole_field for s in self.path_like or self._plain)
+                variants = [template._replace(path_field=field) for field in fields]
+            tried = [self._pick(Sample(self._table, variant), depth) for variant in variants]
+            picks.append(max(tried, key=lambda pick: pick.expected_rows))
+        return picks
+
+    def _pick(self, sample: Sample, depth: int) -> Pick:
+        return Pick(sample, self._survey.fit(sample.entries, depth, self._stated))
+
+    def _alone_or_joined(self, sample: Sample, depth: int) -> Pick:
+        """A file's folder may stand in another field."""
+        alone = self._pick(sample, depth)
+        is_clear = len(alone.fit.places) == 1 and not alone.fit.rivals
+        is_found = (is_clear or self._survey.bases) and alone.share > GOOD_SHARE
+        base = alone.fit.places[0].base.rpartition("/")[2]
+        for folder in self._plain:
+            if is_found and not (base in folder.entries and len(folder.entries) > 1):
+                continue
+            template = Template.of_fields(*folder.template.fields, *sample.template.fields)
+            joined = self._pick(Sample(self._table, template), depth)
+            if joined.has_files and joined.expected_rows >= alone.expected_rows:
+                return joined
+        return alone
+
+    def _files(self, files: list[Pick], picks: list[Pick]) -> list[Pick]:
+        def rank(pick: Pick) -> tuple[bool, bool, bool, float, bool]:
+            sure = pick.share >= GOOD_SHARE
+            return (
+                pick.has_files,
+                sure,
+                not pick.is_numeric,
+                pick.expected_rows,
+                not pick.fit.rivals,
+            )
+
+        kept: list[Pick] = []
+        for pick in sorted(picks, key=rank, reverse=True):
+            if pick in files:  # a label is no file, even if some file is called `1`
+                plausible = not pick.is_numeric or all(other.is_numeric for other in kept)
+            else:  # nor is a lone folder, such as the one the files are in, to be fetched whole
+                plausible = pick.sample.has_slashes and pick.identifies_rows
+                plausible &= len(pick.fit.hits) > 1
+            if not kept or (plausible and _is_sure(pick) and not self._repeats(pick, kept)):
+                kept.append(pick)
+        return kept
+
+    def _repeats(self, pick: Pick, kept: list[Pick]) -> bool:
+        """Whether `pick` only gives another field's files, or their folders, again."""
+        known = {hit.path for other in kept for hit in other.fit.hits.values()}
+        known |= {path.rpartition("/")[0] for path in known}
+        looked = self._survey.look(pick.sample.entries, pick.fit.places + pick.fit.rivals)
+        same = {entry for hits in looked.values() for entry in hits if hits[entry].path in known}
+        # A list of pairs may draw both sides from one set of files, so compare row by row too.
+        return len(same) == len(pick.fit.hits) and any(_same_rows(pick, other) for other in kept)
+
+    def _folders(self, picks: list[Pick]) -> list[Pick]:
+        def plausible(pick: Pick) -> bool:
+            if pick.sample is self.samples[0] or pick.sample.has_slashes:
+                return True
+            return pick.identifies_rows and pick.share >= GOOD_SHARE and not self.path_like
+
+        picks = sorted(filter(plausible, picks), key=lambda pick: -len(pick.fit.hits))
+        return picks[:1] + [p for p in picks[1:] if p.sample.has_slashes and _is_sure(p)]
+
+
+def _is_sure(pick: Pick) -> bool:
+    """Whether a further field names files by design, and not because one caption happens to."""
+    return pick.share >= GOOD_SHARE or (pick.sample.looks_like_files and len(pick.fit.hits) > 1)
+
+
+def _same_rows(pick: Pick, other: Pick) -> bool:
+    """Whether in each row where both were found, `pick`'s last name is part of `other`'s path."""
+    compared = False
+    for ours, theirs in zip(pick.sample.cells, other.sample.cells, strict=True):
+        for our, their in zip(entries(ours), entries(theirs), strict=False):
+            if our in pick.fit.hits and their in other.fit.hits:
+                compared = True
+                name = pick.fit.hits[our].path.rpartition("/")[2]
+                if name not in other.fit.hits[their].path.split("/")[-2:]:
+                    return False
+    return compared

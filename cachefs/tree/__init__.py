@@ -1,0 +1,1 @@
+"""Names, files and their versions, kept true to the origin."""

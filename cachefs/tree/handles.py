@@ -1,0 +1,147 @@
+"""The origin's descriptors behind open files.
+
+A reader needs none, and its handle is 0. A writer has its own; its handle carries the access mode,
+so that a keeper's successor can open the file again. Besides, one read-only descriptor may be
+*held* for a node until its last close: for a large file's next blocks, or to outlive its name.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import time
+from collections.abc import Container
+
+from cachefs.origin.caller import Caller, acting_as
+from cachefs.origin.folder import ABSENT, Descriptor, Origin
+from cachefs.state.board import KEEPER_LANE
+from cachefs.state.mount import MountState
+from cachefs.state.tables import DIRTY, HELD, RETIRED
+from cachefs.tree.tree import Tree, stale
+
+READER = 0
+
+_serials = itertools.count(time.monotonic_ns())  # no successor repeats one
+
+
+def new_handle(access: int = os.O_RDONLY) -> int:
+    return (next(_serials) << 2 | access) & (1 << 63) - 1
+
+
+class Handles:
+    def __init__(self, state: MountState, origin: Origin, tree: Tree) -> None:
+        self._tables, self._origin, self._tree = state.tables, origin, tree
+        self._writers: dict[int, dict[int, Descriptor]] = {}
+        self._held: dict[int, Descriptor] = {}
+        self._irreplaceable: set[int] = set()  # held nodes that may have no name to be opened by
+        self._most_held = state.descriptor_limit // 4
+
+    def count_open(self, node: int, change: int) -> None:
+        opens = self._tables.opens[KEEPER_LANE]
+        with self._tables.lock:
+            opens[node] = (opens[node] + change) & 0xFFFF
+
+    def add_writer(self, node: int, file: Descriptor, access: int) -> int:
+        """From here on the feeder starts no store of the file's pages."""
+        handle = new_handle(access)
+        with self._tables.lock:
+            self._writers.setdefault(node, {})[handle] = file
+            self._tables.writers[node] += 1
+            self.count_open(node, 1)
+        return handle
+
+    def remove_writer(self, node: int, handle: int) -> None:
+        with self._tables.lock:
+            files = self._writers.get(node, {})
+            file = files.pop(handle, None)
+            if not files:
+                self._writers.pop(node, None)
+            self._tables.writers[node] = max(self._tables.writers[node] - 1, 0)
+            self.count_open(node, -1)
+        del file  # closes it, outside the lock
+
+    def writer(self, node: int, handle: int) -> Descriptor:
+        """Not for a change, which needs `writer_to_change`."""
+        file = self._writers.get(node, {}).get(handle)
+        return file or self.open_by_name(node, handle & os.O_ACCMODE)
+
+    def writer_to_change(
+        self, node: int, handle: int, caller: Caller, sizes: Container[int]
+    ) -> Descriptor:
+        """If it died with a keeper, the name must be shown to lead to the same file still.
+
+        Some origins number names rather than files. There the file must be as it was last seen,
+        or have one of `sizes`, which show that it ends where its writer left off.
+        """
+        if file := self._writers.get(node, {}).get(handle):
+            return file
+        with acting_as(caller):
+            file = self.writer(node, handle)
+        tables, attrs = self._tables, self._origin.attrs(file)
+        untouched = not tables.node_flags[node] & DIRTY and self._tree.is_same_version(node, attrs)
+        if not (self._origin.is_stable(attrs.ino) or untouched or attrs.size in sizes):
+            raise OSError(errno.EIO, "its name may lead to another file by now")
+        with tables.lock:
+            return self._writers.setdefault(node, {}).setdefault(handle, file)
+
+    def hold(self, node: int, file: Descriptor, must: bool = False) -> None:
+        if must or len(self._held) < self._most_held:
+            with self._tables.lock:
+                self._held.setdefault(node, file)
+                if must:
+                    self._irreplaceable.add(node)
+                self._tables.node_flags[node] |= HELD
+            self.let_go_if_closed(node)
+
+    def let_go(self, node: int) -> None:
+        with self._tables.lock:
+            if node in self._irreplaceable and self._tables.open_count(node):
+                return
+            self._irreplaceable.discard(node)
+            file = self._held.pop(node, None)
+            self._tables.node_flags[node] &= ~HELD
+        del file
+
+    def let_go_if_closed(self, node: int) -> None:
+        if not self._tables.open_count(node):
+            self.let_go(node)
+
+    def readable(self, node: int) -> Descriptor | None:
+        for handle, file in list(self._writers.get(node, {}).items()):
+            if handle & os.O_ACCMODE == os.O_RDWR:
+                return file
+        return self._held.get(node)
+
+    def reach(self, node: int) -> Descriptor:
+        """A descriptor of any kind for the node's file, even if it has lost its name."""
+        return self._any(node) or self.open_by_name(node, os.O_PATH)
+
+    def nameless(self, node: int) -> Descriptor | None:
+        """The descriptor that keeps an unlinked file alive, as /proc/PID/fd can open it again."""
+        is_unlinked = self._tables.node_flags[node] & RETIRED and not self._tables.attrs(node).nlink
+        return self._any(node) if is_unlinked else None
+
+    def open_by_name(self, node: int, flags: int) -> Descriptor:
+        """ESTALE if the name now leads to another file, or none."""
+        # A file that is being written is often about to be renamed, so needs no name to be read.
+        is_written = flags == os.O_RDONLY and self._tables.node_flags[node] & DIRTY
+        if kept := self._any(node) if is_written else self.nameless(node):
+            return Descriptor(os.open(kept.path, flags))
+        origin, path = self._origin, self._tree.path_of(node)
+        try:
+            file = origin.retrying(lambda: origin.open(path, flags))
+            known, attrs = self._tables.attrs(node), origin.attrs(file)
+            # No version vouches for a file whose writers' descriptors died with a keeper.
+            is_orphan = self._tables.writers[node] and node not in self._writers
+            if self._tree.is_same_file(known, attrs) and (known.ino == attrs.ino or not is_orphan):
+                return file
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+        with self._tables.lock:
+            self._tree.doubt(self._tables.node_entry[node])
+        raise stale()
+
+    def _any(self, node: int) -> Descriptor | None:
+        return [*self._writers.get(node, {}).values(), self._held.get(node)][0]
