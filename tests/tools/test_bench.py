@@ -18,6 +18,7 @@ from tools import CHECKOUT
 from tools.bench import BenchError, machine, publish
 from tools.bench.__main__ import main, select
 from tools.bench.datasets import Files, Photos, shuffled
+from tools.bench.lab import Lab, Settings
 from tools.bench.readers import read_epoch, train
 from tools.bench.results import Table
 from tools.bench.scenarios import SCENARIOS
@@ -42,6 +43,15 @@ def test_a_table_judges_the_ratio_of_medians(table):
 def test_no_verdict_is_given_without_the_baseline(table):
     del table.rows[0].samples["ssd"]
     assert table.as_json()["rows"][0]["targets"] == {}
+
+
+def test_a_baseline_is_measured_wherever_the_direct_engine_is(table, tmp_path):
+    with Lab(Settings(tmp_path, repeats=1, baseline=tmp_path / "old")) as lab:
+        assert [name for _, name in lab.rounds(["ssd", "direct"])] == ["ssd", "direct", "baseline"]
+        assert lab.chosen(["ssd"]) == ["ssd"]
+        assert lab.cachefs("baseline", tmp_path).command == [str(tmp_path / "old")]
+    table.rows[0].add("baseline", 360)
+    assert "0.90× SSD, 0.50× baseline" in table.as_markdown()
 
 
 def test_the_chart_is_drawn_to_scale(table):

@@ -41,6 +41,11 @@ def select(wanted: Sequence[str]) -> list[str]:
 @click.option("--repeats", type=click.IntRange(min=1), help="Default: 3, or 1 with --quick.")
 @click.option("--mount-options", metavar="'OPTION ...'", default="", help="For `cachefs mount`.")
 @click.option(
+    "--baseline",
+    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
+    help="Another installation's `cachefs` command, to measure beside this checkout's.",
+)
+@click.option(
     "--data",
     type=click.Path(file_okay=False, path_type=Path),
     default="/var/tmp/cachefs-bench",
@@ -55,6 +60,7 @@ def main(
     only: str,
     repeats: int | None,
     mount_options: str,
+    baseline: Path | None,
     data: Path,
     json_file: Path | None,
     publishing: bool,
@@ -72,7 +78,8 @@ def main(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     data.mkdir(parents=True, exist_ok=True)
     repeats = repeats or (1 if quick else 3)
-    settings = Settings(data.resolve(), quick, systems, repeats, shlex.split(mount_options))
+    options, baseline = shlex.split(mount_options), baseline and baseline.absolute()
+    settings = Settings(data.resolve(), quick, systems, repeats, options, baseline)
 
     click.echo(machine.describe())
     tables: dict[str, Table] = {}

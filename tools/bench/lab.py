@@ -12,6 +12,9 @@ from pathlib import Path
 
 from tools.bench.datasets import Dataset
 from tools.bench.systems import (
+    BASELINE,
+    CACHEFS,
+    DIRECT,
     NAMES,
     ORIGIN,
     RCLONE,
@@ -34,6 +37,7 @@ class Settings:
     only: Sequence[str] = NAMES
     repeats: int = 3
     mount_options: Sequence[str] = ()
+    baseline: Path | None = None  # another `cachefs` command
 
 
 class Lab(ExitStack):
@@ -45,7 +49,10 @@ class Lab(ExitStack):
         return max(count // QUICK_DIVISOR, 1) if self.settings.quick else count
 
     def chosen(self, names: Sequence[str] = NAMES) -> list[str]:
-        return [name for name in names if name in self.settings.only]
+        """Those of `names` that this run measures. A baseline goes wherever `direct` does."""
+        chosen = [name for name in names if name in self.settings.only]
+        wanted = self.settings.baseline and DIRECT in chosen and BASELINE not in chosen
+        return [*chosen, BASELINE] if wanted else chosen
 
     def rounds(
         self, names: Sequence[str], once: Sequence[str] = (ORIGIN,)
@@ -89,11 +96,12 @@ class Lab(ExitStack):
         return self.enter_context(SlowOrigin(backing, mountpoint, latency_s, bandwidth, disk))
 
     def cachefs(
-        self, engine: str, origin: Path, size_bytes: int | None = None, *options: str
+        self, name: str, origin: Path, size_bytes: int | None = None, *options: str
     ) -> Cachefs:
         """A mount with an empty cache, not yet started."""
         options = (*self.settings.mount_options, *options)
-        return Cachefs(engine, origin, self.scratch(), size_bytes, options)
+        command = [str(self.settings.baseline)] if name == BASELINE else CACHEFS
+        return Cachefs(name, origin, self.scratch(), size_bytes, options, command)
 
     def cache(self, name: str, origin: Path, size_bytes: int | None = None) -> Cache:
         if name == RCLONE:

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tools.bench.systems import DIRECT, NAMES
+from tools.bench.systems import BASELINE, DIRECT, NAMES
 
 LABELS = {"ssd": "SSD"}
 
@@ -75,7 +75,7 @@ class Table:
     def as_markdown(self) -> str:
         """Padded, so that it reads as well in a terminal."""
         rows = [row for row in self.rows if row.samples]
-        systems = [name for name in NAMES if any(name in row.samples for row in rows)]
+        systems = [name for name in (*NAMES, BASELINE) if any(name in row.samples for row in rows)]
         header = ["", *(LABELS.get(name, name) for name in systems), "ratio", "target"]
         lines = [header, *(_cells(row, systems) for row in rows)]
         used = [i for i in range(len(header)) if i == 0 or any(line[i] for line in lines[1:])]
@@ -94,11 +94,13 @@ class Table:
 
 def _cells(row: Row, systems: list[str]) -> list[str]:
     values = [figure(row.median(name)) if name in row.samples else "" for name in systems]
-    ratio = ""
-    if row.versus and row.judged is not None:
-        ratio = f"{figure(row.judged)}× {LABELS.get(row.versus, row.versus)}"
+    ratios = [
+        f"{figure(row.median(DIRECT) / row.median(name))}× {LABELS.get(name, name)}"
+        for name in dict.fromkeys((row.versus, BASELINE))
+        if name and {DIRECT, name} <= row.samples.keys() and row.median(name)
+    ]
     targets = [f"{bound} {'met' if met else '**missed**'}" for bound, met in row.verdicts()]
-    return [row.label, *values, ratio, ", ".join(targets)]
+    return [row.label, *values, ", ".join(ratios), ", ".join(targets)]
 
 
 def figure(value: float) -> str:

@@ -17,6 +17,8 @@ from tools.bench import BenchError, machine
 ORIGIN, SSD, RCLONE, FUSEPY, DIRECT = NAMES = ("origin", "ssd", "rclone", "fusepy", "direct")
 ENGINES = (FUSEPY, DIRECT)
 CACHES = (RCLONE, *ENGINES)
+BASELINE = "baseline"  # the direct engine of another installed cachefs
+OURS = (*ENGINES, BASELINE)
 
 CACHEFS = (sys.executable, "-m", "cachefs")
 _RCLONE = ("rclone", "--config", os.devnull)
@@ -123,40 +125,42 @@ def rclone_copy(origin: Path, target: Path) -> None:
 class Cachefs(Cache):
     def __init__(
         self,
-        engine: str,
+        name: str,
         origin: Path,
         folder: Path,
         size_bytes: int | None = None,
         options: Sequence[str] = (),
+        command: Sequence[str] = CACHEFS,
     ) -> None:
-        super().__init__(engine, origin, folder, size_bytes)
+        super().__init__(name, origin, folder, size_bytes)
+        self.command, engine = command, DIRECT if name == BASELINE else name
         self.options = ["--engine", engine, "--cache-dir", str(self.cache_dir), *options]
         if size_bytes:
             self.options += ["--size", f"{size_bytes // 1024}K"]
 
     def start(self) -> None:
         try:
-            run(*CACHEFS, "mount", self.origin, self.root, *self.options)
+            run(*self.command, "mount", self.origin, self.root, *self.options)
         except BenchError as error:
             log = self.cache_dir / "cachefs.log"  # about to be deleted with the scenario's folder
             raise BenchError(f"{error}\n{log.read_text() if log.exists() else ''}") from None
 
     def stop(self) -> None:
         try:
-            run(*CACHEFS, "unmount", self.root)
+            run(*self.command, "unmount", self.root)
         except BenchError:
             subprocess.run(["umount", "--force", "--lazy", self.root], check=False)
             raise
 
     def warm(self, paths: Sequence[str], *options: str) -> str:
-        command = (*CACHEFS, "warm", "--mount", self.root, "--strict", *options, "-")
+        command = (*self.command, "warm", "--mount", self.root, "--strict", *options, "-")
         return run(*command, stdin="\n".join(paths))
 
     def cancel_plans(self) -> None:
-        run(*CACHEFS, "warm", "--mount", self.root, "--cancel")
+        run(*self.command, "warm", "--mount", self.root, "--cancel")
 
     def status(self) -> dict[str, Any]:
-        return json.loads(run(*CACHEFS, "status", self.root, "--json"))
+        return json.loads(run(*self.command, "status", self.root, "--json"))
 
     def fill(self, paths: Sequence[str]) -> None:
         self.warm(paths)

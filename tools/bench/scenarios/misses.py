@@ -13,10 +13,10 @@ from tools.bench.readers import read_epoch
 from tools.bench.results import Table
 from tools.bench.systems import (
     CACHES,
-    ENGINES,
     FUSEPY,
     NAMES,
     ORIGIN,
+    OURS,
     RCLONE,
     System,
     rclone_copy,
@@ -61,14 +61,14 @@ def _fetch_rate(lab: Lab, name: str, origin: Path, dataset: Files, seed: int) ->
     if name == ORIGIN:
         return read_epoch(System(name, origin), dataset, order[:LIST_ORDER_FILES]).files_per_s
     with Lab(lab.settings) as trial:
-        if name in ENGINES:
+        if name in OURS:
             mount = trial.enter_context(trial.cachefs(name, origin))
             copy: System = mount
         else:
             copy = System(name, trial.scratch())
         os.sync()  # or this trial would pay for writing the last one's files
         start = time.perf_counter()
-        mount.warm(dataset.paths(order)) if name in ENGINES else rclone_copy(origin, copy.root)
+        mount.warm(dataset.paths(order)) if name in OURS else rclone_copy(origin, copy.root)
         seconds = time.perf_counter() - start
         read_epoch(copy, dataset, order[::10], cold=False)
     return dataset.count / seconds

@@ -11,7 +11,7 @@ from tools.bench.datasets import Files, shuffled
 from tools.bench.lab import Lab
 from tools.bench.readers import read_epoch
 from tools.bench.results import Table
-from tools.bench.systems import DIRECT, ENGINES, ORIGIN, SSD
+from tools.bench.systems import DIRECT, ENGINES, ORIGIN, OURS, SSD
 
 SMALL_FILES, LARGE_FILES = 128_000, 1_280_000
 FILE_BYTES = 1000
@@ -93,12 +93,12 @@ def walk(lab: Lab) -> Table:
     immutable = table.row("The same with `--ttl inf`", at_most=(0,))
     origin = lab.origin(lab.in_ram(dataset))
     for name in lab.chosen((ORIGIN, SSD, *ENGINES)):
-        for row in (calls, immutable) if name in ENGINES else (calls,):
+        for row in (calls, immutable) if name in OURS else (calls,):
             if row is calls:
                 system = lab.system(name, dataset, origin.path)
             else:
                 system = lab.cachefs(name, origin.path, None, "--ttl", "inf")
-            if name in ENGINES:
+            if name in OURS:
                 origin.set_latency(0)
                 with system:
                     _walk_s(system.root, dataset)

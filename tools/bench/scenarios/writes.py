@@ -9,7 +9,7 @@ from tools.bench import BenchError
 from tools.bench.datasets import PIECE_BYTES, noise
 from tools.bench.lab import Lab
 from tools.bench.results import Table
-from tools.bench.systems import ENGINES, FUSEPY, ORIGIN, SSD, System
+from tools.bench.systems import ENGINES, FUSEPY, ORIGIN, OURS, SSD, System
 
 TENSOR_BYTES = 8 * PIECE_BYTES
 
@@ -25,7 +25,7 @@ def checkpoint(lab: Lab) -> Table:
     origin = lab.origin(lab.in_ram())
     tensor = b"".join(noise(number, PIECE_BYTES) for number in range(8))
     for repeat, name in lab.rounds((ORIGIN, SSD, *ENGINES), once=(FUSEPY,)):
-        if name in ENGINES:
+        if name in OURS:
             system: System = lab.cachefs(name, origin.path)
         else:
             system = System(name, origin.path if name == ORIGIN else lab.scratch())
