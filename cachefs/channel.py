@@ -12,8 +12,8 @@ it by path into interpreters where cachefs is not installed.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
-import fcntl
 import json
 import os
 import re
@@ -29,6 +29,11 @@ FRAME_HEADER = struct.Struct("<III")  # step, offset in the message, length of t
 FRAME_PAYLOAD_BYTES = FRAME_BYTES - FRAME_HEADER.size
 SEND, RECEIVE = 1, 2
 MAX_MESSAGE_BYTES = 16 << 20
+
+# Not `fcntl.ioctl`, which keeps the GIL if the buffer is over 1 kB: a slow daemon would then stop
+# every thread of the caller.
+_ioctl = ctypes.CDLL(None, use_errno=True).ioctl
+_ioctl.argtypes = ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p
 
 
 class ChannelError(Exception):
@@ -160,10 +165,9 @@ class Channel:
         frame = bytearray(
             (FRAME_HEADER.pack(step, offset, length) + piece).ljust(FRAME_BYTES, b"\0")
         )
-        try:
-            fcntl.ioctl(self._fd, IOCTL_NUMBER, frame)
-        except OSError as error:
-            raise self._unreachable(error) from None
+        if _ioctl(self._fd, IOCTL_NUMBER, (ctypes.c_char * FRAME_BYTES).from_buffer(frame)) < 0:
+            number = ctypes.get_errno()
+            raise self._unreachable(OSError(number, os.strerror(number)))
         _, offset, length = FRAME_HEADER.unpack_from(frame)
         return length, frame[FRAME_HEADER.size : FRAME_HEADER.size + length - offset]
 

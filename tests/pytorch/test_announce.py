@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import cachefs
-from cachefs.channel import Channel
+from cachefs.channel import IOCTL_NUMBER, Channel
 from cachefs.orders import announce as announcement
 from tests.harness import COMMAND, eventually
 from tests.pytorch import commands
@@ -74,6 +74,29 @@ def test_without_a_mount_it_is_silent_and_needs_only_the_standard_library(tmp_pa
     environment = {"PYTHONPATH": os.path.dirname(cachefs.__path__[0])}
     result = commands.call(sys.executable, "-S", "-c", code, env=environment, cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("0\n", "")
+
+
+def test_other_threads_run_while_the_daemon_is_slow_to_answer(data, mount):
+    fast = mount(data)
+    (keeper,) = fast.pids_of("keeper")
+    # Only a second thread can wake the daemon, and only once the first is inside its ioctl.
+    code = f"""if True:
+        import os, signal, threading, cachefs
+        def wake():
+            while "{IOCTL_NUMBER:#x}" not in open(f"/proc/{{os.getpid()}}/syscall").read():
+                pass
+            os.kill({keeper}, signal.SIGCONT)
+        def paths():
+            yield from ["a"] * {announcement.PATHS_PER_MESSAGE}
+            os.kill({keeper}, signal.SIGSTOP)
+            threading.Thread(target=wake, daemon=True).start()
+        print(cachefs.announce(paths(), base="{fast.path}"))
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as script:
+        try:
+            assert int(script.communicate(timeout=20)[0]) == announcement.PATHS_PER_MESSAGE
+        finally:
+            os.kill(keeper, signal.SIGCONT)
 
 
 def test_one_path_is_not_taken_for_a_list_of_letters():
