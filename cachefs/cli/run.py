@@ -28,12 +28,14 @@ _NO_LOADER = (
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option(
     "--mount",
+    "mounts",
     type=options.MOUNT,
-    help="The mount that the script reads.  [default: found from its datasets]",
+    multiple=True,
+    help="A mount that the script reads; repeatable.  [default: found by watching it]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one line of JSON.")
 @click.option("--quiet", is_flag=True, help="Print no report.")
-def run(command: tuple[str, ...], mount: str | None, as_json: bool, quiet: bool) -> None:
+def run(command: tuple[str, ...], mounts: tuple[str, ...], as_json: bool, quiet: bool) -> None:
     """Run an unchanged PyTorch script, and give the mount each epoch's order.
 
     The script must read its data through the mount. Its results, output, signals and exit code are
@@ -48,9 +50,9 @@ def run(command: tuple[str, ...], mount: str | None, as_json: bool, quiet: bool)
     from cachefs.orders.pytorch.process import Child, exit_like
     from cachefs.orders.pytorch.watcher import Watcher
 
-    mountpoint = choose_mount(mount).mountpoint if mount else None
+    mountpoints = [choose_mount(mount).mountpoint for mount in mounts]
     listener = Listener()
-    watcher = Watcher(listener, mountpoint)
+    watcher = Watcher(listener, mountpoints)
     try:
         child = Child(list(command), _environment(listener.address))
         watcher.start()

@@ -29,7 +29,7 @@ class Traffic:
 
 
 class Mounts:
-    def __init__(self, chosen: str | None, log: OpenLog, say: Callable[[str], None]) -> None:
+    def __init__(self, chosen: list[str], log: OpenLog, say: Callable[[str], None]) -> None:
         self._chosen = chosen
         self._log = log
         self._say = say
@@ -47,7 +47,7 @@ class Mounts:
     def watch_for(self, paths: list[str]) -> None:
         """Start watching the mounts that a dataset which mentions `paths` is likely to read."""
         self.locator = Locator(self._say_bypassed)  # the script may have mounted something
-        named = self._holding([*paths, *filter(None, [self._chosen])])
+        named = self._holding([*paths, *self._chosen])
         if not named and not self._sessions and not self.bypassed:
             named = self._holding(["."]) or set(self.locator.mounts)
             if len(named) > 1:

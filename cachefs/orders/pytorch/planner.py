@@ -60,7 +60,7 @@ class _Loader:
 
 
 class Planner:
-    def __init__(self, mountpoint: str | None, say: Callable[[str], None]) -> None:
+    def __init__(self, mountpoints: list[str], say: Callable[[str], None]) -> None:
         self._say = say
         self._loaders: dict[tuple[int, str], _Loader] = {}
         self._datasets: dict[tuple[int | None, str], SampleFiles] = {}
@@ -69,7 +69,7 @@ class Planner:
         self._fetches: list[tuple[_Loader, dict[str, Any]]] = []
         self._log = OpenLog()
         self._resume_at: float | None = None
-        self.mounts = Mounts(mountpoint, self._log, say)
+        self.mounts = Mounts(mountpoints, self._log, say)
         self.plans = 0
         self.planned_files = 0
 

@@ -23,10 +23,10 @@ FINISH_TIMEOUT_S = 5.0  # a stuck daemon must not keep the command from returnin
 
 
 class Watcher:
-    def __init__(self, listener: Listener, mountpoint: str | None) -> None:
+    def __init__(self, listener: Listener, mountpoints: list[str]) -> None:
         self._listener = listener
         self._said: set[str] = set()
-        self._planner = Planner(mountpoint, self._say)
+        self._planner = Planner(mountpoints, self._say)
         self._timing = Timing()
         self._planning = True
         self._first_epoch_origin_wait_s: float | None = None

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import time
 from typing import Any, Iterator
 
@@ -88,7 +87,7 @@ def _clocks() -> tuple[int, int, int, int]:
 
 def _thread_id() -> int:
     """This thread's id in the daemon's eyes, which in a container is not its own."""
-    own = threading.get_native_id()
+    own = int(os.readlink("/proc/thread-self").rpartition("/")[2])
     if own not in _mount_thread_ids:
         contained = os.readlink("/proc/self/ns/pid") != _FIRST_PID_NAMESPACE
         mountpoint = link.sync().get("mountpoint") if contained else None
