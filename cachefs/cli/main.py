@@ -27,6 +27,7 @@ COMMANDS = {
     "warm": "warm",
     "status": "status",
     "run": "run",
+    "hook": "hook",
     "refresh": "manage",
     "evict": "manage",
     "pin": "manage",

@@ -13,13 +13,14 @@ import queue
 import resource
 import selectors
 import socket
-import struct
 import threading
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_CREDENTIALS = struct.Struct("iII")
+from cachefs.orders.pytorch.hook.link import peer_of
+
+ADDRESS_PREFIX = "cachefs-run-"
 
 
 class Event(NamedTuple):
@@ -40,12 +41,17 @@ class _Peer:
 
 
 class Listener:
-    """`events` ends with None, after `stop` and everything that was sent before it."""
+    """`events` ends with None, after `stop` and everything that was sent before it.
 
-    def __init__(self) -> None:
+    With `patience_s`, it also ends once every hook has left, or if none comes in that time.
+    """
+
+    def __init__(self, patience_s: float | None = None) -> None:
+        self._patience_s = patience_s
+        self._thread = threading.Thread(target=self._serve, name="listener", daemon=True)
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         # An abstract name, which needs no folder and cannot be left behind.
-        self.address = f"cachefs-run-{uuid.uuid4().hex}"
+        self.address = ADDRESS_PREFIX + uuid.uuid4().hex
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind("\0" + self.address)
         self._server.listen(socket.SOMAXCONN)
@@ -57,28 +63,35 @@ class Listener:
     def start(self) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a descriptor for every worker
-        threading.Thread(target=self._serve, name="listener", daemon=True).start()
+        self._thread.start()
 
     def stop(self) -> None:
         os.eventfd_write(self._stop, 1)
 
+    def join(self) -> None:
+        self._thread.join()
+
+    def _ready(self) -> list[selectors.SelectorKey]:
+        attended = any(key.data for key in self._selector.get_map().values())
+        events = self._selector.select(None if attended else self._patience_s)
+        return [key for key, _ in events if key.fd != self._stop]
+
     def _serve(self) -> None:
         try:
-            while ready := [key for key, _ in self._selector.select() if key.fd != self._stop]:
+            while ready := self._ready():
                 for key in ready:
                     if key.fileobj is self._server:
                         self._accept()
                     else:
                         self._receive(key.fileobj, key.data)  # type: ignore[arg-type]
         finally:
+            self._server.close()
             self.events.put(None)
 
     def _accept(self) -> None:
         connection, _ = self._server.accept()
         connection.setblocking(False)
-        who = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, _ = _CREDENTIALS.unpack(who)
-        if uid == os.geteuid():  # the name has no modes, and plans are made with our rights
+        if (pid := peer_of(connection)) is not None:  # plans are made with our rights
             self._selector.register(connection, selectors.EVENT_READ, _Peer(pid))
         else:
             connection.close()
@@ -93,6 +106,8 @@ class Listener:
             connection.close()
             self.events.put(Event("gone", peer.pid, {}, connection))
             return
+        if self._patience_s:
+            self._patience_s = 0
         *lines, peer.unparsed = (peer.unparsed + data).split(b"\n")
         for fields in map(json.loads, lines):
             self.events.put(Event(fields.pop("kind"), peer.pid, fields, connection))

@@ -1,27 +1,21 @@
-"""The hook's line to the `cachefs run` process: one connection a process, a line of JSON an event.
+"""The hook's line to its listener: one connection a process, a line of JSON an event.
 
 Any thread may send. If the other end is gone or stuck, the link goes quiet for good, and training
-goes on. Times are `time.monotonic_ns()`. The events, by their `kind`:
+goes on. Times are `time.monotonic_ns()`. `tracker.py` lists the events, but for these:
 
-pass      A loader starts over: `loader`, `dataset` (names), `dataset_id`, `sharded`, `rank`,
-          `workers` (pids), `persistent`, `places` (paths that the dataset mentions).
-epoch     `loader` starts on a new order. `foreseen`: it is the one sent as upcoming;
-          `interrupted`: the one before was not finished.
-order     More `indices` of the current or `upcoming` order of `loader`, with `guesses` at each
-          one's paths; `last` ends it; `repeat`: the upcoming order is the current again.
-abandon   What was sent of `loader`'s order is wrong.
-step      The script waited for `loader` from `start` to `end`, for its `phase`: start, batch, end.
-fetch     A batch was loaded; see `fetches.py`.
 notice    `text` for the user, to be said once.
 sync      Asks for a line in reply, once all before it has been acted on.
+gone      The process is ending.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import os
 import socket
+import struct
 import threading
 from typing import Any, Iterator
 
@@ -29,17 +23,55 @@ from . import SOCKET_VARIABLE
 
 SEND_TIMEOUT_S = 10.0
 SYNC_TIMEOUT_S = 1.0  # the most that a slow daemon can add to the start of an epoch
+FIND_TIMEOUT_S = 10.0  # an interpreter on a network filesystem may take seconds to start
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def peer_of(connection: socket.socket) -> int | None:
+    """The process at the other end, if it is our user's: an abstract socket has no modes."""
+    who = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(who)
+    return pid if uid == os.geteuid() else None
+
+
+def connect(address: str) -> socket.socket:
+    """Raises OSError unless a process of our own user listens there."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(SEND_TIMEOUT_S)
+        connection.connect("\0" + address)
+        if peer_of(connection) is None:
+            raise PermissionError("the listener is another user's")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 class Link:
     def __init__(self, address: str | None) -> None:
         self._address = address
+        self._python = ""
         self._socket: socket.socket | None = None
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
+    def unless_given_a_listener_use(self, python: str) -> None:
+        self._python = "" if self._address else python
+
     @property
     def up(self) -> bool:
+        """The first use looks for the listener, so a script without a loader starts none."""
+        if self._python:
+            with self._lock, self.harmless():
+                try:
+                    if self._python:
+                        self._address = _find_listener(self._python)
+                        self.sync()  # the listener stays for as long as a hook is connected
+                        atexit.register(self._leave)
+                finally:
+                    self._python = ""
         return bool(self._address)
 
     def send(self, kind: str, **fields: Any) -> None:
@@ -49,9 +81,7 @@ class Link:
                 return
             try:
                 if self._socket is None:
-                    self._socket = socket.socket(socket.AF_UNIX)
-                    self._socket.settimeout(SEND_TIMEOUT_S)
-                    self._socket.connect("\0" + self._address)
+                    self._socket = connect(self._address)
                 self._socket.sendall(line, socket.MSG_NOSIGNAL)
             except OSError:
                 self._address = None
@@ -92,6 +122,11 @@ class Link:
             self.send("notice", text=f"stopped watching the script, which goes on: {error!r}")
             self._address = None
 
+    def _leave(self) -> None:
+        """Have our plans dropped now: a container that ends with us takes the listener along."""
+        self.send("gone")
+        self.sync()
+
     def _reset(self) -> None:
         if self._socket is not None:
             with contextlib.suppress(OSError):
@@ -99,6 +134,21 @@ class Link:
         self._socket = None
         self._lock = threading.RLock()
         self._replies_due = 0
+
+
+def _find_listener(python: str) -> str:
+    """Another process asks the mounts, so that one which hangs cannot hold up the script."""
+    import subprocess
+
+    finder = subprocess.run(
+        [python, "-E", "-m", "cachefs.orders.pytorch.standalone"],
+        cwd=__file__.rpartition("/cachefs/orders/")[0],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        timeout=FIND_TIMEOUT_S,
+    )
+    return finder.stdout.decode().rpartition("\n")[2]  # a `sitecustomize` may print lines first
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:
@@ -109,7 +159,7 @@ def _raised_by_signal_handler(error: Exception) -> bool:
     import signal
     import traceback
 
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handlers = [signal.getsignal(number) for number in range(1, signal.NSIG)]
     codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
