@@ -53,21 +53,45 @@ class Mount(NamedTuple):
     connection: int  # the kernel's number for it; the same for every bind of one mount
 
 
-def list_mounts() -> list[Mount]:
-    """Every cachefs mount in this mount namespace, dead ones too. Touches none of them."""
+class MountTableRow(NamedTuple):
+    number: int  # `mnt_id` in a descriptor's fdinfo
+    device: int
+    folder: str  # of its filesystem, that it shows
+    path: str
+    filesystem: str
+    source: str
+
+
+def mount_table(pid: str = "self") -> list[MountTableRow]:
+    """Every mount in a process's namespace. Touches none of them."""
 
     def text(field: bytes) -> str:
         return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), field))
 
-    mounts = {}
-    with open("/proc/self/mountinfo", "rb") as table:
+    rows = []
+    with open(f"/proc/{pid}/mountinfo", "rb") as table:
         for line in table:
             fields = line.rstrip(b"\n").split(b" ")
-            kind, source = fields[fields.index(b"-", 6) + 1 :][:2]
-            if text(kind) == FILESYSTEM_TYPE:
-                mountpoint, minor = text(fields[4]), int(fields[2].split(b":")[1])
-                folder = text(fields[3]).strip("/")
-                mounts[mountpoint] = Mount(mountpoint, text(source), folder, minor)
+            device = os.makedev(*map(int, fields[2].split(b":")))
+            named = fields[3:5] + fields[fields.index(b"-", 6) + 1 :][:2]
+            rows.append(MountTableRow(int(fields[0]), device, *map(text, named)))
+    return rows
+
+
+def mount_of(fd: int) -> MountTableRow | None:
+    """The mount that an open file is on; None if a chroot hides it."""
+    with open(f"/proc/self/fdinfo/{fd}") as facts:
+        numbers = [int(line.split()[1]) for line in facts if line.startswith("mnt_id:")]
+    return next((row for row in mount_table() if row.number in numbers), None)
+
+
+def list_mounts(pid: str = "self") -> list[Mount]:
+    """Every cachefs mount in this mount namespace, dead ones too. Touches none of them."""
+    mounts = {
+        row.path: Mount(row.path, row.source, row.folder.strip("/"), os.minor(row.device))
+        for row in mount_table(pid)
+        if row.filesystem == FILESYSTEM_TYPE
+    }
     return list(mounts.values())
 
 

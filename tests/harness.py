@@ -35,6 +35,7 @@ def cachefs(*arguments, check=True, timeout=60, command=COMMAND, **options):
 
 def patched(*statements):
     """The command, in an interpreter that has run these statements first."""
+    assert "cachefs" not in "".join(statements), "use `sabotage`, which checks the product's names"
     start = "from cachefs.cli.main import main; main()"
     return [sys.executable, "-c", "; ".join([*statements, start])]
 

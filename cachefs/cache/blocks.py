@@ -18,10 +18,9 @@ import numpy as np
 from cachefs.cache.space import Space, no_room
 from cachefs.cache.usage import Usage
 from cachefs.hits.hits import block_reader
-from cachefs.state.board import Count
+from cachefs.state.columns import Count
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
-from cachefs.state.tables import RACY
 from cachefs.store.environment import STORE_ERRORS, is_shortage
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Codec, DamagedError
@@ -48,7 +47,7 @@ class _Waiting(NamedTuple):
 
 class BlockCache:
     def __init__(self, state: MountState, space: Space, usage: Usage, health: Health) -> None:
-        self._tables, self._board = state.tables, state.board
+        self._tables, self._editor, self._board = state.tables, state.editor, state.board
         self._space, self._usage, self._health = space, usage, health
         self._codec = Codec(state.config.compress)
         self._changed = threading.Condition()
@@ -61,10 +60,15 @@ class BlockCache:
         for _ in range(_READERS):
             self._readers.put(block_reader(state))
         self.waiting_bytes = 0
+        self._refusal: Exception | None = None
 
     @property
     def is_accepting(self) -> bool:
         return time.monotonic() >= self._retry_at
+
+    def refusal_since(self, moment: float) -> Exception | None:
+        """Why blocks that were wanted at some time after `moment` may not have been stored."""
+        return self._refusal if self._retry_at > moment else None
 
     def has(self, key: Key) -> bool:
         return key in self._waiting or self._tables.block_segment[key[1]] != 0
@@ -123,10 +127,8 @@ class BlockCache:
         tables = self._tables
         with tables.lock:
             rows = tables.blocks(node)
-            # The blocks go first: a crash in between must not leave them to the next stamp.
             freed = self._space.discard(np.arange(rows.start, rows.stop)) if rows else 0
-            tables.node_stamp[node] = tables.fed[node] = 0
-            tables.node_flags[node] &= ~RACY
+            self._editor.clear_stamp(node)
             return freed
 
     def flush(self) -> None:
@@ -149,6 +151,7 @@ class BlockCache:
             if batch and self.is_accepting:
                 stored = self._commit(batch)
         except STORE_ERRORS as error:
+            self._refusal = error.with_traceback(None)
             self._retry_at = time.monotonic() + _RETRY_S
             self._health.store_failed("cache disk", error)
         finally:

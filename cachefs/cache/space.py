@@ -1,8 +1,7 @@
 """The cache folder's disk space: what it may use, and getting under that *before* each write.
 
-Owns the segments and the blocks' places in the tables. `lock` serialises work on the files, and
-comes before every other lock. `discard` alone needs just `tables.lock`, and leaves the disk work
-to the next `reclaim`.
+Owns the segments and the blocks' places in the tables. `lock` serialises work on the files.
+`discard` alone does not need it, and leaves the disk work to the next `reclaim`.
 """
 
 from __future__ import annotations
@@ -16,9 +15,8 @@ from collections import Counter
 import numpy as np
 
 from cachefs.cache.usage import Usage
-from cachefs.state.board import Count, Flag
+from cachefs.state.columns import BLOCKS, Count, Flag
 from cachefs.state.mount import MountState
-from cachefs.state.tables import BLOCKS
 from cachefs.store.disk import spare_bytes
 from cachefs.store.environment import is_shortage
 from cachefs.store.folder import claim
@@ -48,7 +46,7 @@ def no_room() -> OSError:
 class Space:
     def __init__(self, state: MountState, usage: Usage) -> None:
         self._tables, self._board, self._config = state.tables, state.board, state.config
-        self._usage = usage
+        self._editor, self._usage = state.editor, usage
         self._folder = state.config.cache_path
         self._segments = Segments(self._folder, self._next_segment)
         self._live: Counter[int] = Counter()  # bytes, by segment
@@ -57,7 +55,6 @@ class Space:
         self.lock = threading.RLock()
         self.reserved_bytes = 0  # for a checkpoint under way
         self.limit_bytes = 0
-        self.revision = 0
 
     @property
     def used_bytes(self) -> int:
@@ -164,33 +161,31 @@ class Space:
             ]
             segment_bytes = min(max(self.step_bytes, _SEGMENT_BYTES[0]), _SEGMENT_BYTES[1])
             segment, offsets = self._segments.append(keyed, segment_bytes)
-            stored, outdated = [], []
+            placed, outdated = {}, []
             with tables.lock:
                 self.discard(np.array([b[0] for b in blocks if self._is_current(*b[:2])], int))
                 for (row, stamp, record), offset in zip(blocks, offsets, strict=True):
                     if self._is_current(row, stamp):
-                        tables.block_offset[row], tables.block_length[row] = offset, len(record)
-                        tables.block_segment[row] = segment
-                        stored.append(row)
+                        placed[row] = row, offset, len(record)
                     else:
                         outdated.append((segment, offset, len(record)))
                 if outdated:
                     self._dead.append(np.array(outdated))
-                self._count(np.array(stored, int), 1)
-            return stored
+                self._editor.place(segment, placed.values())
+                self._count(np.array(list(placed), int), 1)
+            return list(placed)
 
     def discard(self, rows: np.ndarray) -> int:
         """Forget these blocks, if they are stored. Returns the bytes that will be freed."""
         tables = self._tables
         with tables.lock:
-            segments = np.asarray(tables.block_segment)
-            rows = rows[segments[rows] != 0]
+            rows = rows[np.asarray(tables.block_segment)[rows] != 0]
             if not len(rows):
                 return 0
             columns = (tables.block_segment, tables.block_offset, tables.block_length)
             self._dead.append(np.stack([np.asarray(column)[rows] for column in columns], 1))
             freed = self._count(rows, -1)
-            segments[rows] = 0
+            self._editor.unplace(rows)
             return freed
 
     def reclaim(self) -> None:
@@ -277,7 +272,6 @@ class Space:
             self._live[segment] += sign * size
             if self._live[segment] <= 0:
                 del self._live[segment]
-        self.revision += 1
         return total
 
     def _note_segment_numbers(self) -> None:

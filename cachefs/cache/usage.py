@@ -15,8 +15,8 @@ from cachefs.plan.follower import Follower
 from cachefs.plan.plan import FOLLOWING
 from cachefs.plan.policy import WINDOW_SHARE, Holdings, Policy, Pressure
 from cachefs.state.board import TrailReader
+from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED
 from cachefs.state.mount import MountState
-from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED
 from cachefs.store.segments import disk_bytes
 
 _SIZE_SAMPLE = 256
@@ -156,7 +156,7 @@ class Usage:
             sizes=sizes,
             next_use=self.follower.next_use(tables.counts[ENTRIES])[entries],
             pinned=pinned,
-            dead=(np.asarray(tables.node_flags)[nodes] & RETIRED != 0) & ~is_open,
+            dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
         )
 

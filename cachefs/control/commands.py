@@ -11,25 +11,30 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cachefs import channel
+from cachefs.cache.usage import Usage
+from cachefs.control.blame import Blame
 from cachefs.control.jobs import Job
-from cachefs.control.status import status
+from cachefs.control.status import Status
 from cachefs.errors import CachefsError
+from cachefs.fetch.feed_queue import FeedQueue
+from cachefs.fetch.prefetch import Prefetcher
 from cachefs.fetch.warm import Warming
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import Plan
 from cachefs.state.board import EVENT_DTYPE
+from cachefs.state.health import Health
+from cachefs.state.mount import MountState
 from cachefs.tree.paths import OUTSIDE, Paths
 
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
+Reply = dict[str, Any] | tuple[dict[str, Any], bytes]
 
-Fields = dict[str, Any]
-Reply = Fields | tuple[Fields, bytes]
+# What a command's arguments must be, where they are given.
+_TYPES: dict[str, Any] = {"command": str, "plan": int, "names": (list, type(None))}
 
 _JOB_KEYS = {
     "refresh": ("checked", "changed"),
@@ -38,6 +43,11 @@ _JOB_KEYS = {
     "unpin": ("files", "bytes"),
     "verify": ("files", "bytes", "damaged", "stale"),
 }
+
+
+class Fields(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise CachefsError(f"malformed command: it lacks {key!r}")
 
 
 @dataclass
@@ -63,15 +73,28 @@ class _Session:
 
 
 class Commands:
-    def __init__(self, core: Core) -> None:
-        self._core, self._tables = core, core.state.tables
+    def __init__(
+        self,
+        state: MountState,
+        usage: Usage,
+        prefetcher: Prefetcher,
+        feed_queue: FeedQueue,
+        status: Status,
+        health: Health,
+        paths_for: Callable[[Caller], Paths],
+        start_warming: Callable[[Plan, Paths], Warming],
+        new_job: Callable[[tuple[str, ...]], Job],
+    ) -> None:
+        self._tables, self._usage, self._prefetcher = state.tables, usage, prefetcher
+        self._feed_queue, self._blame = feed_queue, Blame(state.config.cache_path, health)
+        self._paths_for, self._start_warming, self._new_job = paths_for, start_warming, new_job
         self._sessions: dict[int, _Session] = {}
         self._fills: dict[Plan, Warming] = {}
         self._lock = threading.Lock()
-        taken = max((plan.number for plan in core.usage.follower.plans), default=0)
+        taken = max((plan.number for plan in usage.follower.plans), default=0)
         self._plan_numbers = itertools.count(taken + 1)
         self._handlers: dict[str, Callable[[_Session, Caller, Fields, bytes], Reply]] = {
-            "status": lambda session, caller, fields, blob: status(core, caller),
+            "status": lambda session, caller, fields, blob: status.report(caller),
             "whoami": lambda session, caller, fields, blob: {"pid": caller.pid},
             "probe": self._probe,
             "plan.open": self._open_plan,
@@ -106,7 +129,7 @@ class Commands:
         return header + session.reply[offset : offset + channel.FRAME_PAYLOAD_BYTES]
 
     def end_session(self, handle: int) -> None:
-        session, usage = self._sessions.pop(handle, None), self._core.usage
+        session, usage = self._sessions.pop(handle, None), self._usage
         if session is None:
             return
         if session.job:
@@ -121,28 +144,20 @@ class Commands:
 
     def _answer(self, session: _Session, caller: Caller, message: bytes) -> bytes:
         try:
-            fields, blob = channel.unpack_message(message)
+            fields, blob = _parse(message)
             handler = self._handlers.get(fields["command"])
             if handler is None:
                 raise CachefsError(
                     f"this mount's daemon has no command {fields['command']!r}; mount it again"
                 )
             reply = handler(session, caller, fields, blob)
-        except CachefsError as error:
-            reply = {"error": str(error)}
-        except (KeyError, TypeError, ValueError) as error:
-            reply = {"error": f"malformed command ({error!r})"}
-        except OSError as error:
-            reply = {"error": f"the origin failed: {error.strerror}"}
+        except Exception as error:
+            reply = {"error": self._blame(error)}
         return (
             channel.pack_message(*reply)
             if isinstance(reply, tuple)
             else channel.pack_message(reply)
         )
-
-    def _paths_for(self, caller: Caller) -> Paths:
-        core = self._core
-        return Paths(core.state, core.origin, core.tree, caller)
 
     def _probe(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         tables, paths, wanted = self._tables, self._paths_for(caller), channel.unpack_paths(blob)
@@ -154,21 +169,21 @@ class Commands:
             mode = tables.modes[tables.entry_node[entry]]
             return b"f" if stat.S_ISREG(mode) else b"d" if stat.S_ISDIR(mode) else b"-"
 
-        kinds = self._core.prefetcher.each(kind, range(len(wanted)), urgent=True)
+        kinds = self._prefetcher.each(kind, range(len(wanted)), urgent=True)
         return {}, b"".join(b"?" if isinstance(each, OSError) else each for each in kinds)
 
     def _open_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
-        core, group = self._core, fields.get("group")
+        group = fields.get("group")
         name, group = str(fields["name"])[:4096], None if group is None else str(group)[:4096]
         plan, paths = (
             Plan(next(self._plan_numbers), name, group, caller.uid),
             self._paths_for(caller),
         )
         plan.paused = bool(fields.get("fill", True))  # the fill sees to its head
-        with core.usage.lock:
-            core.usage.catch_up()
-            core.usage.follower.add(plan, time.monotonic())
-        fill = Warming(core, plan, paths) if plan.paused else None
+        with self._usage.lock:
+            self._usage.catch_up()
+            self._usage.follower.add(plan, time.monotonic())
+        fill = self._start_warming(plan, paths) if plan.paused else None
         with self._lock:
             self._fills = {p: each for p, each in self._fills.items() if not each.done.is_set()}
             if fill:
@@ -189,13 +204,13 @@ class Commands:
         entries = draft.paths.register(paths)
         if draft.fill and 0 in entries:
             draft.fill.note_unregistered(paths[entries.index(0)])
-        with self._core.usage.lock:
+        with self._usage.lock:
             draft.plan.extend(entries)
         self._announce(draft)
         return {}
 
     def _seal_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
-        draft, usage = self._draft(session, fields), self._core.usage
+        draft, usage = self._draft(session, fields), self._usage
         draft.detached = bool(fields.get("detach"))
         with usage.lock:
             usage.follower.seal(draft.plan)
@@ -206,7 +221,7 @@ class Commands:
         if draft.fill:
             draft.fill.wake()
         else:
-            self._core.escort.hurry()
+            self._feed_queue.hurry()
 
     def _progress(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         draft = self._draft(session, fields)
@@ -215,12 +230,15 @@ class Commands:
         draft.fill.wait(0.1)
         if draft.fill.cancelled:
             raise CachefsError("this warm was cancelled")
-        return draft.fill.progress()
+        progress, failure = draft.fill.progress(), draft.fill.disk_failure
+        if progress["done"] and draft.fill.failure:
+            raise draft.fill.failure
+        return {**progress, "cache_error": failure and self._blame(failure)}
 
     def _cancel_plans(
         self, session: _Session, caller: Caller, fields: Fields, blob: bytes
     ) -> Reply:
-        usage, names, group = self._core.usage, fields.get("names"), fields.get("group")
+        usage, names, group = self._usage, fields.get("names"), fields.get("group")
         with usage.lock:
             plans = [
                 plan
@@ -236,7 +254,7 @@ class Commands:
         return {"cancelled": len(plans)}
 
     def _watch_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
-        usage = self._core.usage
+        usage = self._usage
         if fields.get("mine"):
             session.opens_of = _process_of(caller.pid)
         with usage.lock:
@@ -247,7 +265,7 @@ class Commands:
         return {}
 
     def _read_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
-        usage, tables = self._core.usage, self._tables
+        usage, tables = self._usage, self._tables
         if session.opens is None:
             raise CachefsError("the daemon restarted meanwhile; run the command again")
         with usage.lock:
@@ -278,7 +296,7 @@ class Commands:
             raise CachefsError(f"only the mount's owner (uid {os.geteuid()}) may {name}; ask them")
         if session.job:
             session.job.stopped = True
-        session.job = job = Job(self._core, _JOB_KEYS[name])
+        session.job = job = self._new_job(_JOB_KEYS[name])
         argument = bool(fields.get("origin")) if name == "verify" else channel.unpack_paths(blob)
         job.start(functools.partial(getattr(job, name), argument))
         return job.report()
@@ -287,6 +305,19 @@ class Commands:
         if session.job is None:
             raise CachefsError("the daemon restarted meanwhile; run the command again")
         return session.job.report()
+
+
+def _parse(message: bytes) -> tuple[Fields, bytes]:
+    try:
+        fields, blob = channel.unpack_message(message)
+    except (ValueError, RecursionError) as error:
+        raise CachefsError(f"malformed command: {error}") from None
+    if not isinstance(fields, dict):
+        raise CachefsError("malformed command: it is not a JSON object")
+    for key, kind in _TYPES.items():
+        if key in fields and not isinstance(fields[key], kind):
+            raise CachefsError(f"malformed command: {key!r} is of the wrong type")
+    return Fields(fields), blob
 
 
 def _process_of(thread: int) -> int:

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cachefs.cache.blocks import BlockCache
+from cachefs.cache.space import Space
+from cachefs.control.blame import Blame
 from cachefs.errors import CachefsError
-from cachefs.fetch.blocks import Written
+from cachefs.fetch.blocks import Fetcher, Written
+from cachefs.fetch.prefetch import Prefetcher
+from cachefs.origin.folder import Origin
 from cachefs.origin.workers import Backlog
-from cachefs.state.board import Count
-from cachefs.state.tables import ENTRIES, ROOT
-from cachefs.tree.listings import DT_DIR, DT_REG, DT_UNKNOWN
+from cachefs.state.columns import ENTRIES, ROOT, Count
+from cachefs.state.health import Health
+from cachefs.state.invalidations import Invalidations
+from cachefs.state.mount import MountState
+from cachefs.state.tables import Stored
+from cachefs.tree.checkpoint import Checkpoints
+from cachefs.tree.listing_store import DT_DIR, DT_REG, DT_UNKNOWN
+from cachefs.tree.listings import Listings
 from cachefs.tree.paths import MISSING, OUTSIDE, Paths
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions
 from cachefs.units import format_size
-
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
 
 _BATCH = 4096
 _MOST_PINNED_SHARE = 0.9  # the rest lets other files pass through
@@ -33,9 +43,35 @@ class _Stopped(Exception):
 
 
 class Job:
-    def __init__(self, core: Core, keys: tuple[str, ...]) -> None:
-        self._core, self._tables = core, core.state.tables
-        self._paths = Paths(core.state, core.origin, core.tree)
+    def __init__(
+        self,
+        state: MountState,
+        origin: Origin,
+        tree: Tree,
+        versions: Versions,
+        listings: Listings,
+        fetcher: Fetcher,
+        prefetcher: Prefetcher,
+        cache: BlockCache,
+        space: Space,
+        checkpoints: Checkpoints,
+        invalidations: Invalidations,
+        health: Health,
+        keys: tuple[str, ...],
+    ) -> None:
+        self._tables, self._editor, self._board = state.tables, state.editor, state.board
+        self._origin, self._tree, self._versions, self._listings = origin, tree, versions, listings
+        self._fetcher, self._prefetcher, self._cache, self._space = (
+            fetcher,
+            prefetcher,
+            cache,
+            space,
+        )
+        self._checkpoints, self._invalidations, self._health = checkpoints, invalidations, health
+        self._paths, self._blame = (
+            Paths(state, origin, tree),
+            Blame(state.config.cache_path, health),
+        )
         self._counts = Counter(dict.fromkeys(keys, 0))
         self._done = threading.Event()
         self._error: str | None = None
@@ -45,17 +81,12 @@ class Job:
         def run() -> None:
             try:
                 work()
-                self._core.tree.invalidations.wait_until_sent()
-                self._core.save()
-            except CachefsError as error:
-                self._error = str(error)
-            except OSError as error:
-                self._error = f"the origin or the cache disk failed: {error.strerror or error}"
+                self._invalidations.wait_until_sent()
+                self._checkpoints.flush()
             except _Stopped:
                 pass
-            except Exception:
-                self._core.health.unforeseen()
-                self._error = "internal error; see the mount's log"
+            except Exception as error:
+                self._error = self._blame(error)
             self._done.set()
 
         threading.Thread(target=run, name="job", daemon=True).start()
@@ -67,59 +98,69 @@ class Job:
         return {**self._counts, "done": done}
 
     def refresh(self, paths: list[bytes]) -> None:
-        core, tables, began = self._core, self._tables, time.monotonic()
-        changes = core.tree.changes
-        core.origin.reconnect()
+        tables, began = self._tables, time.monotonic()
+        changes = self._versions.changes
+        self._origin.reconnect()
         for path in paths:  # a name that has come or gone is a change too
             known = self._known(path)
             if self._paths.walk(path, began) == MISSING and not known:
                 raise _not_found(path)
         entries = self._below(paths)
-        core.listings.forget_unproven(entries)
+        self._listings.forget_unproven(entries)
         for batch in self._batches(entries[np.asarray(tables.entry_node)[entries] != 0].tolist()):
-            _all(core.prefetcher.each(lambda entry: core.tree.check(entry, began), batch))
+            _all(self._prefetcher.each(lambda entry: self._tree.check(entry, began), batch))
             self._counts["checked"] += len(batch)
-        self._counts["changed"] = core.tree.changes - changes
+        self._counts["changed"] = self._versions.changes - changes
 
     def evict(self, paths: list[bytes]) -> None:
-        core, tables = self._core, self._tables
-        core.cache.flush()
+        tables = self._tables
+        self._cache.flush()
         for batch in self._batches(self._cached_below(paths)):
             with tables.lock:
                 for entry in batch:
                     node = tables.entry_node[entry]
                     if tables.entry_pinned[entry]:
                         self._counts["pinned"] += 1
-                    elif freed := core.cache.drop(node):
-                        core.tree.invalidations.node(node)
+                    elif freed := self._cache.drop(node):
+                        self._invalidations.node(node)
                         self._counts.update(files=1, bytes=freed)
-        core.state.board.count(Count.EVICTED_BYTES, self._counts["bytes"])
-        core.space.tidy()
+        self._board.count(Count.EVICTED_BYTES, self._counts["bytes"])
+        self._space.tidy()
 
     def pin(self, paths: list[bytes]) -> None:
-        core, tables = self._core, self._tables
+        tables = self._tables
         files = self._files_below(self._found(paths, time.monotonic()))
         nodes = list(dict.fromkeys(tables.entry_node[entry] for entry in files))
         pinned = tables.used(tables.entry_pinned, ENTRIES) != 0
         others = np.setdiff1d(np.asarray(tables.entry_node)[np.flatnonzero(pinned)], [0, *nodes])
         wanted, held = (self._bytes_on_disk(group) for group in (nodes, others.tolist()))
-        room = int(core.space.capacity_bytes * _MOST_PINNED_SHARE)
+        room = int(self._space.capacity_bytes * _MOST_PINNED_SHARE)
         if wanted + held > room:
             raise CachefsError(
                 f"cannot pin {format_size(wanted)}: {format_size(held)} is pinned already, and "
-                f"pins may take {format_size(room)} of this {format_size(core.space.limit_bytes)} "
+                f"pins may take {format_size(room)} of this {format_size(self._space.limit_bytes)} "
                 "cache; unpin something, or mount with a larger --size"
             )
-        with tables.lock:
-            for node in nodes:
-                tables.entry_pinned[tables.node_entry[node]] = 1
-            core.tree.revision += 1
-        backlog, errors = Backlog(), list[Exception | None]()
+        entries = np.asarray(tables.node_entry)[nodes]
+        added = entries[np.asarray(tables.entry_pinned)[entries] == 0]
+        self._editor.set_pinned(added, True)
+        began = time.monotonic()
+        self._fetch_whole(nodes)
+        unsaved: Exception | None = self._checkpoints.flush()
+        refusal = self._cache.refusal_since(began)
+        if refusal and (tables.how_stored(np.array(nodes, int)) != Stored.WHOLE).any():
+            unsaved = refusal
+        if unsaved:
+            self._editor.set_pinned(added, False)
+            raise unsaved
+
+    def _fetch_whole(self, nodes: list[int]) -> None:
+        tables, backlog, errors = self._tables, Backlog(), list[Exception | None]()
         for batch in self._batches(nodes):
             lacking = [
-                (node, blocks) for node in batch if (blocks := core.prefetcher.lacking(node))
+                (node, blocks) for node in batch if (blocks := self._prefetcher.lacking(node))
             ]
-            core.prefetcher.fetch(
+            self._prefetcher.fetch(
                 lacking, backlog, lambda: not self.stopped, lambda *fate: errors.append(fate[2])
             )
             backlog.wait()
@@ -133,20 +174,21 @@ class Job:
         with_aliases = self._below(paths)
         nodes = np.asarray(tables.entry_node)[with_aliases]
         entries = np.union1d(with_aliases, np.asarray(tables.node_entry)[nodes])
-        with tables.lock:
-            pinned = np.asarray(tables.entry_pinned)
-            entries = entries[pinned[entries] != 0]
-            pinned[entries] = 0
-            self._core.tree.revision += 1
+        entries = entries[np.asarray(tables.entry_pinned)[entries] != 0]
+        self._editor.set_pinned(entries, False)
+        unsaved = self._checkpoints.flush()
+        if unsaved and unsaved.errno != errno.ENOSPC:  # a lack of room is what unpinning mends
+            self._editor.set_pinned(entries, True)
+            raise unsaved
         size = int(np.asarray(tables.sizes)[np.asarray(tables.entry_node)[entries]].sum())
         self._counts.update(files=len(entries), bytes=size)
 
     def verify(self, against_origin: bool) -> None:
-        core, tables, board = self._core, self._tables, self._core.state.board
-        core.cache.flush()
+        tables, board = self._tables, self._board
+        self._cache.flush()
         errors, began = board.total(Count.CHECKSUM_ERRORS), time.monotonic()
-        core.space.audit()
-        core.checkpoints.verify()
+        self._space.audit()
+        self._checkpoints.verify()
         rows = tables.stored_rows()
         nodes = np.unique(np.asarray(tables.block_node)[rows]).tolist()
 
@@ -154,18 +196,18 @@ class Job:
             return self._verify(node, began if against_origin else None)
 
         for batch in self._batches(nodes, 256):
-            for size, is_stale in _all(core.prefetcher.each(check, batch)):
+            for size, is_stale in _all(self._prefetcher.each(check, batch)):
                 self._counts.update(files=1, bytes=size, stale=int(is_stale))
         self._counts["damaged"] = board.total(Count.CHECKSUM_ERRORS) - errors
-        core.health.clear("damage")
+        self._health.clear("damage")
 
     def _verify(self, node: int, since: float | None) -> tuple[int, bool]:
         """The bytes read back, and whether the origin's differ."""
-        core, tables = self._core, self._tables
-        if since is not None and core.tree.check(tables.node_entry[node], since) != node:
+        tables = self._tables
+        if since is not None and self._tree.check(tables.node_entry[node], since) != node:
             return 0, True
         total = 0
-        for block, data in core.fetcher.stored_blocks(node):
+        for block, data in self._fetcher.stored_blocks(node):
             if self.stopped:
                 break
             total += len(data or b"")
@@ -173,10 +215,9 @@ class Job:
                 if (
                     data is not None
                     and since is not None
-                    and data != core.fetcher.load(node, block)
+                    and data != self._fetcher.load(node, block)
                 ):
-                    with tables.lock:
-                        core.tree.distrust_content(node)
+                    self._versions.distrust_content(node)
                     return total, True
             except Written:
                 break
@@ -212,25 +253,24 @@ class Job:
         return np.asarray(tables.node_entry)[nodes].tolist()
 
     def _files_below(self, entries: list[int]) -> list[int]:
-        core, tables, files = self._core, self._tables, []
+        tables, files = self._tables, []
 
         def children(folder: int) -> list[int]:
-            listing = core.listings.get(tables.entry_node[folder])
+            listing = self._listings.get(tables.entry_node[folder])
             wanted = (n for n, _, kind in listing if kind in (DT_REG, DT_DIR, DT_UNKNOWN))
-            with tables.lock:
-                return [tables.ensure_entry(folder, n) for n in wanted if n not in (b".", b"..")]
+            return [self._editor.ensure_entry(folder, n) for n in wanted if n not in (b".", b"..")]
 
         while entries:
             for batch in self._batches(entries):
-                _all(core.prefetcher.each(core.tree.check, batch))
+                _all(self._prefetcher.each(self._tree.check, batch))
             modes = [tables.modes[tables.entry_node[entry]] for entry in entries]
             files += [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISREG(mode)]
             folders = [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISDIR(mode)]
-            entries = [e for found in _all(core.prefetcher.each(children, folders)) for e in found]
+            entries = [e for found in _all(self._prefetcher.each(children, folders)) for e in found]
         return files
 
     def _bytes_on_disk(self, nodes: list[int]) -> int:
-        prefetcher, tables = self._core.prefetcher, self._tables
+        prefetcher, tables = self._prefetcher, self._tables
         counts = ((node, tables.block_count(tables.sizes[node])) for node in nodes)
         return sum(prefetcher.cost(node, list(range(count))) for node, count in counts if count)
 

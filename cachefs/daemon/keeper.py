@@ -1,104 +1,140 @@
-"""Builds the keeper's parts, in the order of their dependence, and starts their threads."""
+"""Wires the keeper's parts, in the order of their dependence, and starts their threads."""
 
 from __future__ import annotations
 
-import functools
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.control.commands import Commands
+from cachefs.control.jobs import Job
+from cachefs.control.status import Status
 from cachefs.fetch.blocks import Fetcher
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.feed_queue import FeedQueue
 from cachefs.fetch.lookahead import LookAhead
 from cachefs.fetch.prefetch import Prefetcher
+from cachefs.fetch.warm import Warming
 from cachefs.fs.bulk_stat import BulkStat
-from cachefs.fs.inotify import Inotify
+from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.namespace import Namespace
 from cachefs.fs.operations import Operations
 from cachefs.fs.reading import Reading
+from cachefs.fs.rechecks import Rechecks
+from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
 from cachefs.origin.folder import Origin
-from cachefs.state.board import Flag
-from cachefs.state.health import Health
+from cachefs.state.columns import ROOT, Flag
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
-from cachefs.state.tables import ROOT
 from cachefs.store.environment import STORE_ERRORS
 from cachefs.tree.checkpoint import Checkpoints
+from cachefs.tree.echoes import Echoes
 from cachefs.tree.handles import Handles
+from cachefs.tree.inotify import Inotify
+from cachefs.tree.listing_store import ListingStore
 from cachefs.tree.listings import Listings
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.paths import Paths
+from cachefs.tree.saved import Saved
 from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions
 
 if TYPE_CHECKING:
     from cachefs.redis_tier.tier import SharedTier
 
 
-class Core:
+class Keeper:
     def __init__(self, state: MountState, origin: Origin) -> None:
-        self.state, self.origin = state, origin
-        self.health = health = Health(state.board)
-        self.checkpoints = Checkpoints(state)
-        plans = self.checkpoints.load()
-        self.usage = usage = Usage(state)
+        health, invalidations = state.health, Invalidations(state)
+        saved = Saved(state)
+        plans = saved.load()
+        shared = _shared_tier(state, origin)
+
+        usage = Usage(state)
         for plan in plans:
             usage.follower.add(plan, time.monotonic())
-        self.space = space = Space(state, usage)
-        self.cache = cache = BlockCache(state, space, usage, health)
-        self.tree = tree = Tree(state, origin, cache)
-        self.listings = listings = Listings(state, origin, tree, self.checkpoints.listing)
-        self.handles = handles = Handles(state, origin, tree)
-        self.shared = shared = _shared_tier(state, origin, health)
-        self.fetcher = fetcher = Fetcher(state, origin, tree, cache, handles, shared)
-        self.prefetcher = prefetcher = Prefetcher(state, origin, fetcher, cache, health)
-        self.reading = Reading(state, origin, fetcher, handles, cache, space, prefetcher.fetches)
-        self.writing = Writing(state, origin, tree, handles)
-        self.namespace = Namespace(state, origin, tree, handles, self.writing, listings)
-        self.bulk_stat = BulkStat(state, tree, listings, prefetcher.checks)
-        self.lookahead = LookAhead(self)
-        self.escort = FeedQueue(self)
-        self.bottleneck = Bottleneck(self)
-        self.commands = Commands(self)
-        self.filesystem = Operations(self)
+        space = Space(state, usage)
+        cache = BlockCache(state, space, usage, health)
+
+        locks, echoes, listing_store = NameLocks(), Echoes(), ListingStore(state, saved)
+        versions = Versions(state, origin, cache, locks, invalidations, shared)
+        inotify = Inotify(state, versions, listing_store, locks, echoes, invalidations, health)
+        tree = Tree(state, origin, versions, locks, inotify)
+        listings = Listings(state, origin, tree, listing_store, locks, invalidations)
+        handles = Handles(state, origin, tree, versions)
+        checkpoints = Checkpoints(state, saved, listing_store, cache, space, usage, health, shared)
+
+        fetcher = Fetcher(state, origin, tree, versions, cache, handles, shared)
+        prefetcher = Prefetcher(state, origin, fetcher, cache, health)
+        checks = prefetcher.checks
+        lookahead = LookAhead(state, Paths(state, origin, tree), prefetcher, cache, space, usage)
+        bottleneck = Bottleneck(state.board, usage, lookahead)
+        feed_queue = FeedQueue(state, tree, checks, space, usage, lookahead, bottleneck)
+
+        self.status = Status(state, space, usage, prefetcher, bottleneck, shared, health)
+        warming = partial(
+            Warming, state, prefetcher, cache, space, usage, checkpoints, invalidations, health
+        )
+        job = partial(
+            Job, state, origin, tree, versions, listings, fetcher, prefetcher, cache, space,
+            checkpoints, invalidations, health,
+        )  # fmt: skip
+        paths = partial(Paths, state, origin, tree)
+        self.commands = Commands(
+            state, usage, prefetcher, feed_queue, self.status, health, paths, warming, job
+        )
+
+        rechecks = Rechecks(state, inotify, tree, versions, fetcher, echoes, invalidations, checks)
+        replaced_files = ReplacedFiles(state.editor, handles)
+        reading = Reading(state, origin, fetcher, handles, cache, space, prefetcher.fetches)
+        writing = Writing(state, origin, versions, handles, locks, echoes, invalidations)
+        namespace = Namespace(
+            state, origin, tree, versions, listings, handles, locks, writing, replaced_files
+        )
+        operations = Operations(
+            state, origin, tree, versions, listings, handles, locks, invalidations, reading,
+            writing, BulkStat(state, tree, listings, checks), replaced_files,
+        )  # fmt: skip
+        self.filesystem = Filesystem(operations, reading, writing, namespace)
+
+        self.checkpoints = checkpoints
+        self._state, self._saved, self._space = state, saved, space
+        self._tree, self._shared = tree, shared
+        self._threads = {
+            "commit": cache.commit_next,
+            "checkpoint": checkpoints.save_when_due,
+            "feed-queue": feed_queue.tick,
+            "look-ahead": lookahead.advance,
+            "inotify": inotify.take_next,
+            "rechecks": rechecks.take_next,
+            "replaced-files": replaced_files.let_go_of_next,
+        }
 
     def start(self) -> None:
         """Afterwards the tables may be served from."""
-        state, health, flags = self.state, self.health, self.state.board.flags
-        if state.inotify_fd is not None:
-            workers = self.prefetcher.checks
-            changes = Inotify(state, self.tree, self.listings, self.writing, workers, health)
-            self.tree.watch = changes.watch
-            health.repeat("changes", changes.take_next)
+        health, flags = self._state.health, self._state.board.flags
         try:
-            self.space.adopt(self.checkpoints.after_crash)
-            self.space.make_room(0)  # --size may be smaller than last time
+            self._space.adopt(self._saved.after_crash)
+            self._space.make_room(0)  # --size may be smaller than last time
         except STORE_ERRORS as error:
             health.store_failed("cache disk", error)
-        if self.shared:
-            self.tree.on_distrust = self.shared.distrust
-            self.shared.start()
+        if self._shared:
+            self._shared.start()
         if not flags[Flag.LOADED]:
-            self.tree.check(ROOT)
+            self._tree.check(ROOT)
             flags[Flag.LOADED] = 1
-            self.checkpoints.save(self)  # from now on, a crash shows as one
-        health.repeat("commit", self.cache.commit_next)
-        health.repeat("checkpoint", functools.partial(self.checkpoints.save_when_due, self))
-        health.repeat("escort", self.escort.tick)
-        health.repeat("look-ahead", self.lookahead.advance)
-
-    def save(self, clean: bool = False) -> None:
-        """Make all that has been fetched so far survive a crash of the daemon."""
-        self.cache.flush()
-        self.checkpoints.save(self, clean)
-        if self.shared:
-            self.shared.flush()
+            self.checkpoints.save()  # from now on, a crash shows as one
+        for name, step in self._threads.items():
+            health.repeat(name, step)
 
 
-def _shared_tier(state: MountState, origin: Origin, health: Health) -> SharedTier | None:
+def _shared_tier(state: MountState, origin: Origin) -> SharedTier | None:
     if not state.config.shared_url:
         return None
     from cachefs.redis_tier.tier import SharedTier  # needs redis-py, which is optional
 
-    return SharedTier(state.config, origin, state.board, health)
+    return SharedTier(state.config, origin, state.board, state.health)

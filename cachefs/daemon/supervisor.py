@@ -23,16 +23,18 @@ from typing import Protocol
 from cachefs import linux
 from cachefs.channel import list_mounts
 from cachefs.config import MountConfig
-from cachefs.control.status import status
+from cachefs.control.commands import Commands
 from cachefs.daemon.checks import Prepared
-from cachefs.daemon.keeper import Core
+from cachefs.daemon.keeper import Keeper
 from cachefs.engines.direct import connection
 from cachefs.engines.direct.engine import DirectEngine
 from cachefs.engines.mounting import detach
 from cachefs.errors import CachefsError
+from cachefs.fs.filesystem import Filesystem
 from cachefs.origin.folder import Origin
 from cachefs.service import notify
-from cachefs.state.board import FEEDER_LANE, KEEPER_LANE, Flag
+from cachefs.state.board import FEEDER_LANE, KEEPER_LANE
+from cachefs.state.columns import Flag
 from cachefs.state.memory import shared_bytes
 from cachefs.state.mount import MountState
 from cachefs.store import folder
@@ -60,7 +62,7 @@ class Engine(Protocol):
     def mount(self) -> None:
         """In the supervisor, before any child."""
 
-    def keep(self, core: Core) -> None:
+    def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
         """In the keeper. Returns, if ever, after the unmount."""
 
     def assist(self, state: MountState, lane: int) -> None:
@@ -83,7 +85,7 @@ class Supervisor:
         self._engine = _engine(config)
         self._state = MountState(config, prepared.label, max(self._engine.roles) + 1)
         self._state.roles = self._engine.roles
-        self._origin = Origin(config, prepared.origin_fd, self._state.board)
+        self._origin = Origin(config, prepared.origin_fd, self._state.board, self._state.health)
         self._metrics = None
         if config.metrics:
             from cachefs.service import metrics
@@ -226,15 +228,14 @@ class Supervisor:
             self._engine.assist(self._state, lane)
             return
         sys.setswitchinterval(0.001)  # a reader's request should not wait long for bulk work
-        core = Core(self._state, self._origin)
-        self._origin.report = core.health.note_origin
-        core.start()
+        keeper = Keeper(self._state, self._origin)
+        keeper.start()
 
         def save_and_exit() -> None:
             while signal.sigwaitinfo({_SAVE_AND_EXIT}).si_pid != self._state.supervisor_pid:
                 pass
             try:
-                core.save(clean=True)
+                keeper.checkpoints.flush(clean=True)
             finally:
                 os._exit(0)
 
@@ -242,10 +243,10 @@ class Supervisor:
         if self._metrics:
             from cachefs.service import metrics
 
-            metrics.serve(self._metrics, lambda: status(core))
+            metrics.serve(self._metrics, keeper.status.report)
         self._keeper_began[0] = True
-        self._engine.keep(core)
-        core.save(clean=True)
+        self._engine.keep(self._state, keeper.filesystem, keeper.commands)
+        keeper.checkpoints.flush(clean=True)
 
     def _stop_children(self) -> None:
         for pid, lane in self._children.items():

@@ -99,14 +99,13 @@ def _watch_for_exit(pid: int) -> int | None:
 
 def _is_shown_elsewhere(mount: Mount) -> bool:
     """A container may hold the mount still, and then its daemon rightly lives on."""
-    ours, seen = b" 0:%d " % mount.connection, set()
+    seen = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             if (namespace := os.readlink(f"/proc/{pid}/ns/mnt")) not in seen:
                 seen.add(namespace)
-                with open(f"/proc/{pid}/mountinfo", "rb") as table:
-                    if any(ours in line and b" fuse.cachefs " in line for line in table):
-                        return True
+                if any(other.connection == mount.connection for other in list_mounts(pid)):
+                    return True
     return False
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cachefs.channel import mount_of
 from cachefs.store.disk import nearest_existing
 
 Kind = Literal["ssd", "spinning", "card", "virtual", "network", "fuse", "memory", "unknown"]
@@ -97,13 +98,8 @@ def slow_cache_warning(cache_dir: str, origin: Storage | None) -> str | None:
 
 def _mount_of(fd: int) -> tuple[str, str]:
     """The filesystem type and the source of the mount that an open file is on."""
-    facts = dict(line.split(":", 1) for line in _read(Path(f"/proc/self/fdinfo/{fd}")).split("\n"))
-    for line in _read(Path("/proc/self/mountinfo")).split("\n"):
-        fields = line.split(" ")
-        if fields[0] == facts.get("mnt_id", "").strip():
-            filesystem, source = fields[fields.index("-", 6) + 1 :][:2]
-            return filesystem, source
-    return "unknown", ""
+    mount = mount_of(fd)
+    return (mount.filesystem, mount.source) if mount else ("unknown", "")
 
 
 def _read(path: Path) -> str:

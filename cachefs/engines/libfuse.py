@@ -1,4 +1,4 @@
-"""The fusepy engine: libfuse 2's threads inside the keeper, calling the core by path.
+"""The fusepy engine: libfuse 2's threads inside the keeper, calling the filesystem by path.
 
 libfuse keeps one kernel inode for each path and has no notifications, so this engine lets the
 kernel keep only pages, until the next open. Even a name that is kept for a second does harm: it
@@ -19,17 +19,17 @@ from typing import Any
 from cachefs import channel
 from cachefs.attrs import PREFERRED_IO_BYTES, Attrs
 from cachefs.config import MountConfig
-from cachefs.daemon.keeper import Core
+from cachefs.control.commands import Commands
 from cachefs.engines.mounting import mount_options
-from cachefs.errors import CachefsError
+from cachefs.errors import CachefsError, changed_at_origin
+from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.writing import Edit
 from cachefs.hits.hits import Found, Hits
 from cachefs.origin.caller import Caller
 from cachefs.state.board import KEEPER_LANE
+from cachefs.state.columns import RETIRED, ROOT
 from cachefs.state.mount import MountState
-from cachefs.state.tables import RETIRED, ROOT
 from cachefs.tree.handles import READER, new_handle
-from cachefs.tree.tree import stale
 
 try:
     import fuse
@@ -78,13 +78,13 @@ class FusepyEngine:
     def mount(self) -> None:
         """libfuse mounts for itself, in the keeper."""
 
-    def keep(self, core: Core) -> None:
+    def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
         config = self._config
         source = config.origin.replace("\\", "\\\\").replace(",", "\\,")
         options = dict.fromkeys(mount_options(config), True)
         fuse.fuse_operations = _Table
         _Binding(
-            _Operations(core),
+            _Operations(state, filesystem, commands),
             os.fsencode(config.mountpoint).decode(_ENCODING),
             raw_fi=True,
             encoding=_ENCODING,
@@ -132,11 +132,11 @@ class _Operations:
     use_ns = True
     flag_nullpath_ok = flag_utime_omit_ok = 1
 
-    def __init__(self, core: Core) -> None:
-        self._core, self._tables, self._files = core, core.state.tables, core.filesystem
-        self._namespace, self._writing = core.namespace, core.writing
-        self._hits = Hits(core.state, KEEPER_LANE)
-        self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the core's handle
+    def __init__(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
+        self._files, self._reading, self._writing, self._namespace = filesystem
+        self._tables, self._health, self._commands = state.tables, state.health, commands
+        self._hits = Hits(state, KEEPER_LANE)
+        self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the keeper's handle
         self._new_links: dict[int, Found] = {}  # by thread, for the getattr that libfuse adds
         self._open_nodes: Counter[int] = Counter()
 
@@ -148,7 +148,7 @@ class _Operations:
             code = errno.EOPNOTSUPP if error.errno == errno.ENOSYS else error.errno
             raise OSError(code or errno.EIO, error.strerror) from None
         except Exception:
-            self._core.health.unforeseen()
+            self._health.unforeseen()
             raise OSError(errno.EIO, "internal error") from None
 
     def init(self) -> None:
@@ -159,7 +159,7 @@ class _Operations:
             node = self._open[info.fh][0]
             attrs = Attrs._make(self._files.getattr(node)[1])
             if path and self._is_superseded(node):
-                raise stale()  # its size would become the path's, for every open file
+                raise changed_at_origin()  # its size would become the path's, for every open file
         else:
             found = self._new_links.pop(threading.get_ident(), None) or self._found(path)
             attrs = Attrs._make(found[1])
@@ -176,9 +176,7 @@ class _Operations:
         if info.flags & os.O_ACCMODE == os.O_RDONLY:  # the origin itself judges a writer
             self._files.require_acl(node, caller)
         with self._tables.lock:
-            hit = info.flags & os.O_ACCMODE == os.O_RDONLY and self._hits.open(node)
-            if info.flags & os.O_ACCMODE != os.O_WRONLY:
-                self._hits.note(node, 0, caller.pid, caller.uid)
+            hit = self._hits.open(node, info.flags & os.O_ACCMODE, caller.pid, caller.uid)
         self._opened(info, node, READER if hit else self._files.open(node, info.flags, caller))
 
     def create(self, path: str, mode: int, info: Any) -> None:
@@ -190,12 +188,8 @@ class _Operations:
     def read(self, path: str | None, size: int, offset: int, info: Any) -> bytes:
         node = self._open[info.fh][0]
         if path and self._is_superseded(node):
-            raise stale()  # its pages would be taken for the new version's
-        tables = self._tables
-        with tables.lock:
-            if offset < tables.sizes[node] > tables.block_bytes and tables.node_stamp[node]:
-                self._hits.note(node, tables.node_data[node] + offset // tables.block_bytes, 0, 0)
-        return self._core.reading.read(node, offset, size)
+            raise changed_at_origin()  # its pages would be taken for the new version's
+        return self._reading.read(node, offset, size)
 
     def write(self, path: str | None, data: bytes, offset: int, info: Any) -> int:
         append = bool(info.flags & os.O_APPEND and not info.writepage)
@@ -228,7 +222,7 @@ class _Operations:
     def readdir(self, path: str | None, handle: int) -> list[tuple[str, dict[str, int], int]]:
         return [
             (name.decode(_ENCODING), {"st_ino": ino, "st_mode": kind << 12}, 0)
-            for name, ino, kind in self._core.listings.get(self._node(path))
+            for name, ino, kind in self._files.list_now(self._node(path))
         ]
 
     def fsyncdir(self, path: str | None, data_only: int, handle: int) -> None:
@@ -236,9 +230,10 @@ class _Operations:
 
     def releasedir(self, path: str | None, handle: int) -> None:
         self._files.releasedir(handle)
+        self._commands.end_session(handle)
 
     def ioctl(self, handle: int, frame: bytes) -> bytes:
-        return self._core.commands.frame(handle, _caller(), frame)
+        return self._commands.frame(handle, _caller(), frame)
 
     def mkdir(self, path: str, mode: int) -> None:
         self._namespace.mkdir(*self._split(path), mode, _umask(), _caller())
@@ -275,7 +270,7 @@ class _Operations:
         self._files.access(self._node(path), mask, _caller())
 
     def statfs(self, path: str) -> dict[str, int]:
-        figures = self._core.origin.statfs()
+        figures = self._files.statfs()
         return {name: getattr(figures, name) for name in dir(figures) if name.startswith("f_")}
 
     def getxattr(self, path: str, name: str) -> bytes:
@@ -306,7 +301,7 @@ class _Operations:
     def _is_superseded(self, node: int) -> bool:
         """Replaced outside the mount, so that libfuse has given its kernel inode to another."""
         tables = self._tables
-        return bool(tables.node_flags[node] & RETIRED and tables.attrs(node).nlink)
+        return bool(tables.has(node, RETIRED) and tables.attrs(node).nlink)
 
     def _found(self, path: str | None) -> Found:
         if path is None:
@@ -329,9 +324,9 @@ class _Operations:
         try:
             node = self._node(path)
         except FileNotFoundError:
-            raise stale() from None
+            raise changed_at_origin() from None
         if stat.S_IFMT(self._tables.modes[node]) != kind:
-            raise stale()
+            raise changed_at_origin()
         return node
 
     def _split(self, path: str) -> tuple[int, bytes]:

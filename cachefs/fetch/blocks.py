@@ -10,6 +10,7 @@ is this version, so it grants nothing that the origin would refuse.
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import threading
@@ -20,15 +21,16 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from cachefs.attrs import Attrs
 from cachefs.cache.blocks import BlockCache, Key
+from cachefs.errors import changed_at_origin
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
 from cachefs.origin.pace import Throttle
 from cachefs.redis_tier.entry import Entry
 from cachefs.redis_tier.parcel import Parcel
-from cachefs.state.board import Count
+from cachefs.state.columns import DIRTY, NO_XATTRS, RACY, RETIRED, Count
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, NO_XATTRS, RACY, RETIRED
 from cachefs.tree.handles import Handles
-from cachefs.tree.tree import Tree, settling_s, stale
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions, settling_s
 
 if TYPE_CHECKING:
     from cachefs.redis_tier.tier import SharedTier
@@ -79,18 +81,18 @@ class Fetcher:
         state: MountState,
         origin: Origin,
         tree: Tree,
+        versions: Versions,
         cache: BlockCache,
         handles: Handles,
-        shared: SharedTier | None = None,
+        shared: SharedTier | None,
     ) -> None:
-        self._shared = shared
+        self._editor, self._versions, self._shared = state.editor, versions, shared
         self._tables, self._board = state.tables, state.board
         self._origin, self._tree, self._cache, self._handles = origin, tree, cache, handles
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
         self._needs_acls = state.config.allow_other
         self._flights: dict[Key, _Flight] = {}
         self._openings = weakref.WeakValueDictionary[int, Opening]()
-        tree.compare = self._compare
 
     def is_at_hand(self, node: int, index: int) -> bool:
         """Stored, or about to be."""
@@ -159,9 +161,8 @@ class Fetcher:
 
         file = self._persist(node, lambda: self._origin.retrying(attempt))
         with self._tables.lock:
-            if not self._tables.node_flags[node] & DIRTY:
-                self._tables.ensure_stamp(node)
-                self._tree.revision += 1
+            if not self._tables.has(node, DIRTY):
+                self._editor.ensure_stamp(node)
         return file
 
     def load(self, node: int, block: range, demanded: bool = False) -> bytes:
@@ -182,7 +183,7 @@ class Fetcher:
             block = tables.block(index, size)
             yield block, self._cache.read((stamp, row), block, block.start, block.stop)
 
-    def _compare(self, node: int) -> None:
+    def compare(self, node: int) -> None:
         """For a file that may have changed although its attributes did not."""
         tables, tree, origin = self._tables, self._tree, self._origin
         stamp, compared_bytes, file = tables.node_stamp[node], 0, None
@@ -195,12 +196,11 @@ class Fetcher:
             if data != origin.read(file, len(block), block.start):
                 with tables.lock:
                     if tables.node_stamp[node] == stamp:  # else a write has overtaken us
-                        tree.outdate(node)
+                        self._versions.outdate(node)
                 return
             compared_bytes += len(block)
         if compared_bytes < tables.sizes[node]:  # the kernel or the shared tier may have the rest
-            tree.on_distrust(tables.attrs(node))
-            tree.invalidations.node(node)
+            self._versions.distrust_copies(node)
 
     def _bring(
         self, node: int, index: int, demanded: bool, parcel: Parcel | None = None
@@ -216,27 +216,23 @@ class Fetcher:
                 return attempt()
             except _Mismatch:
                 pass
-            if not tables.node_flags[node] & (RETIRED | DIRTY):
+            if not tables.has(node, RETIRED | DIRTY):
                 self._handles.let_go(node)
                 is_gone = not self._tree.recheck(tables.node_entry[node])
                 # A file that this mount moved has a new name, and one that it unlinked is held.
-                if (
-                    is_gone
-                    and tables.node_flags[node] & RETIRED
-                    and not self._handles.readable(node)
-                ):
-                    raise OSError(errno.ENOENT, "deleted outside the mount")
-            if tables.node_flags[node] & DIRTY:
+                if is_gone and tables.has(node, RETIRED) and not self._handles.readable(node):
+                    raise changed_at_origin(errno.ENOENT)
+            if tables.has(node, DIRTY):
                 raise Written
-        raise stale()
+        raise changed_at_origin()
 
     def _locate(self, node: int, index: int) -> tuple[Key, range]:
         tables = self._tables
         with tables.lock:
             block = tables.block(index, tables.sizes[node])
-            if tables.node_flags[node] & DIRTY or not block:
+            if tables.has(node, DIRTY) or not block:
                 raise Written
-            return (tables.ensure_stamp(node), tables.node_data[node] + index), block
+            return (self._editor.ensure_stamp(node), tables.node_data[node] + index), block
 
     def _fetch(
         self, node: int, key: Key, block: range, demanded: bool, parcel: Parcel | None = None
@@ -255,7 +251,7 @@ class Fetcher:
                 self._lead(flight, node, key, block, demanded, parcel)
             with flight.landed:
                 if flight.fetched is None:
-                    raise OSError(*flight.error.args) if flight.error else _Mismatch
+                    raise copy.copy(flight.error) if flight.error else _Mismatch
                 return flight.fetched
         finally:
             if demanded:
@@ -302,7 +298,7 @@ class Fetcher:
         """What the shared tier knows a block by. None if its bytes could yet change unnoticed."""
         tables = self._tables
         with tables.lock:
-            if not self._shared or tables.node_flags[node] & (RACY | DIRTY) or tables.writers[node]:
+            if not self._shared or tables.has(node, RACY | DIRTY) or tables.writers[node]:
                 return None
             attrs = tables.attrs(node)
             try:
@@ -324,8 +320,7 @@ class Fetcher:
         # waited out; under a coarse one the bytes are served, but only until the next check.
         delay_s = settling_s(tables.attrs(node))
         if delay_s > _LONGEST_SETTLING_S:
-            with tables.lock:
-                tables.node_flags[node] |= RACY
+            self._editor.mark(node, RACY)
         elif delay_s:
             time.sleep(delay_s)
 
@@ -354,7 +349,7 @@ class Fetcher:
                 raise
             except OSError as error:
                 opening.file = None
-                if not tables.node_flags[node] & RETIRED:
+                if not tables.has(node, RETIRED):
                     self._handles.let_go(node)  # the retry opens it afresh
                 raise _Mismatch if error.errno == errno.EISDIR else error from None
             if len(data) != size:
@@ -379,7 +374,9 @@ class Fetcher:
 
     def _require_version(self, node: int, file: Descriptor) -> None:
         attrs = self._origin.attrs(file)
-        if not (self._tree.is_same_version(node, attrs) or self._was_just_unlinked(node, attrs)):
+        if not (
+            self._versions.is_same_version(node, attrs) or self._was_just_unlinked(node, attrs)
+        ):
             raise _Mismatch
 
     def _was_just_unlinked(self, node: int, attrs: Attrs) -> bool:
@@ -392,7 +389,7 @@ class Fetcher:
         tables = self._tables
 
         def marks() -> tuple[Attrs, float]:
-            """One of them moves with each `Tree.update`, as after an ACL is set."""
+            """One of them moves with each `Editor.update`, as after an ACL is set."""
             return tables.attrs(node), tables.fresh_until[tables.node_entry[node]]
 
         before = marks()
@@ -404,4 +401,4 @@ class Fetcher:
                 return
         with tables.lock:
             if marks() == before:
-                tables.node_flags[node] |= NO_XATTRS
+                self._editor.mark(node, NO_XATTRS)

@@ -8,13 +8,13 @@ that it does not spend waiting.
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from cachefs.cache.usage import Usage
+from cachefs.fetch.lookahead import LookAhead
 from cachefs.plan.plan import FOLLOWING
-from cachefs.state.board import Count
-
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
+from cachefs.state.board import Board
+from cachefs.state.columns import Count
 
 _SAMPLE_S = 0.25
 _SAMPLES = 20
@@ -33,8 +33,8 @@ class _Sample(NamedTuple):
 
 
 class Bottleneck:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, board: Board, usage: Usage, lookahead: LookAhead) -> None:
+        self._board, self._usage, self._lookahead = board, usage, lookahead
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
         self._verdict: dict[str, int] | None = None
         self._judged_at = 0.0
@@ -43,16 +43,16 @@ class Bottleneck:
         return self._verdict if now - self._judged_at < _VERDICT_LIFE_S else None
 
     def sample(self, now: float) -> None:
-        core, samples = self._core, self._samples
+        samples = self._samples
         if samples and now - samples[-1].at < _SAMPLE_S:
             return
-        board, usage = core.state.board, core.usage
+        board, usage = self._board, self._usage
         plans = [plan for plan in usage.follower.plans if plan.state == FOLLOWING]
         if not plans or now - usage.read_at > 4 * _SAMPLE_S:
             samples.clear()
             return
         wait_s = board.total(Count.ORIGIN_WAIT_US) / 1e6
-        origin_bytes, behind = board.total(Count.ORIGIN_BYTES), core.lookahead.is_behind
+        origin_bytes, behind = board.total(Count.ORIGIN_BYTES), self._lookahead.is_behind
         samples.append(_Sample(now, origin_bytes, usage.opened_bytes, wait_s, behind))
         if len(samples) < _LEAST_SAMPLES:
             return

@@ -12,19 +12,21 @@ import math
 import os
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cachefs.fetch.lookahead import READER_PAUSE_S, readiness
-from cachefs.hits.hits import FED, MOST_FED_BYTES, QUEUED
-from cachefs.origin.workers import Task
+from cachefs.cache.space import Space
+from cachefs.cache.usage import Usage
+from cachefs.fetch.bottleneck import Bottleneck
+from cachefs.fetch.lookahead import READER_PAUSE_S, LookAhead
+from cachefs.hits.hits import MOST_FED_BYTES
+from cachefs.origin.workers import Task, Workers
 from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
-from cachefs.state.board import FEEDER_LANE, Count, Flag
-from cachefs.tree.tree import LEAST_TTL_S
-
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
+from cachefs.state.board import FEEDER_LANE
+from cachefs.state.columns import FED, QUEUED, Count, Flag
+from cachefs.state.mount import MountState
+from cachefs.state.tables import Stored
+from cachefs.tree.tree import LEAST_TTL_S, Tree
 
 _FIRST_TICK_S, _USUAL_TICK_S, _LONGEST_TICK_S = 0.01, 0.04, 0.15
 _HEAD_START_S = 0.025
@@ -46,10 +48,20 @@ class _Speed:
 
 
 class FeedQueue:
-    def __init__(self, core: Core) -> None:
-        self._core, self._tables, self._board = core, core.state.tables, core.state.board
-        self._ttl_s = core.state.config.ttl_s
-        self._feeds = FEEDER_LANE in core.state.roles
+    def __init__(
+        self,
+        state: MountState,
+        tree: Tree,
+        checks: Workers,
+        space: Space,
+        usage: Usage,
+        lookahead: LookAhead,
+        bottleneck: Bottleneck,
+    ) -> None:
+        self._tables, self._board, self._ttl_s = state.tables, state.board, state.config.ttl_s
+        self._tree, self._checks, self._space, self._usage = tree, checks, space, usage
+        self._lookahead, self._bottleneck = lookahead, bottleneck
+        self._feeds = FEEDER_LANE in state.roles
         self._speeds: dict[Plan, _Speed] = {}
         self._renewing: set[int] = set()
         self._tick_s = _FIRST_TICK_S
@@ -60,8 +72,7 @@ class FeedQueue:
         self._lead_bytes = _MOST_LEAD_BYTES
 
     def tick(self) -> None:
-        core = self._core
-        usage = core.usage
+        usage = self._usage
         with usage.lock:
             # First, so that the trail and the flag hold whatever led to each of these.
             dropped = self._board.total(Count.FED_BUT_DROPPED)
@@ -75,14 +86,14 @@ class FeedQueue:
             leads = self._leads(delays, now)
             self._notice_drops(dropped, leads, now)
             for plan, (start, stop) in leads.items():
-                self._escort(plan, start, stop, self._lead_bytes // len(leads))
+                self._run_ahead(plan, start, stop, self._lead_bytes // len(leads))
         if any(plan.fetched_to < len(plan) for plan in delays):
-            core.lookahead.wake()
-        core.bottleneck.sample(now)
+            self._lookahead.wake()
+        self._bottleneck.sample(now)
         self._sleep(now, bool(usage.follower.plans))
 
     def _sleep(self, now: float, has_plans: bool) -> None:
-        board, usage = self._board, self._core.usage
+        board, usage = self._board, self._usage
         if usage.read_at > self._slept_at or self._tick_s < _USUAL_TICK_S:
             self._slept_at = now
             board.trail_bell.wait(self._tick_s if has_plans else _LONGEST_TICK_S)
@@ -105,12 +116,12 @@ class FeedQueue:
         self._board.trail_bell.ring()
 
     def _age(self, now: float) -> None:
-        usage = self._core.usage
+        usage = self._usage
         plans = usage.follower.plans
         if plans:
             file_bytes = usage.mean_bytes(plans[-1].files[:256])
             # A plan is passed over once others have read a cacheful, or as much as it lists.
-            patience = min(self._core.space.capacity_bytes // file_bytes, max(map(len, plans)))
+            patience = min(self._space.capacity_bytes // file_bytes, max(map(len, plans)))
             usage.follower.age(now, max(patience, 64))
         self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
         if now - self._refed_at > 10:
@@ -118,11 +129,10 @@ class FeedQueue:
 
     def _affordable_tick_s(self) -> float:
         """A tick costs about a millisecond, so tick slowly where every lead is long."""
-        core = self._core
         files_per_s = max((speed.files_per_s for speed in self._speeds.values()), default=0)
         if not files_per_s or self._lead_bytes < _MOST_LEAD_BYTES:
             return _USUAL_TICK_S
-        files, window_bytes = core.usage.window(core.space.capacity_bytes)
+        files, window_bytes = self._usage.window(self._space.capacity_bytes)
         fed_files = self._lead_bytes * files / max(window_bytes, 1) / len(self._speeds)
         lead_s = min(min(files, fed_files, _LEAD_FILES[1]) / files_per_s, _LEAD_S, self._ttl_s / 4)
         return min(max(lead_s / _TICKS_PER_LEAD, _USUAL_TICK_S), _LONGEST_TICK_S)
@@ -163,11 +173,12 @@ class FeedQueue:
                 plan.marks[start:stop] &= ~np.uint8(ASKED)
         self._dropped = dropped
 
-    def _escort(self, plan: Plan, start: int, stop: int, most_bytes: int) -> None:
+    def _run_ahead(self, plan: Plan, start: int, stop: int, most_bytes: int) -> None:
         tables = self._tables
         positions = plan.unseen(start, stop)
         entries = plan.files[positions]
-        nodes, fresh_s, stored = readiness(tables, entries)
+        nodes, fresh_s = tables.nodes_of(entries), tables.fresh_s(entries)
+        stored = tables.how_stored(nodes) >= Stored.START
         if self._ttl_s > LEAST_TTL_S:
             expiring = stored & (fresh_s < min(self._ttl_s / 2, 10 * _LEAD_S))
             if expiring.any():
@@ -197,10 +208,10 @@ class FeedQueue:
 
         def renew(entry: int) -> None:
             with contextlib.suppress(OSError):
-                self._core.tree.check(entry, since)
+                self._tree.check(entry, since)
             self._renewing.discard(entry)
 
         entries = [entry for entry in entries if entry not in self._renewing]
         self._renewing.update(entries)
         tasks: list[Task] = [functools.partial(renew, entry) for entry in entries]
-        self._core.prefetcher.checks.submit(tasks, urgent=True)
+        self._checks.submit(tasks, urgent=True)

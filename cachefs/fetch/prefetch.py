@@ -30,6 +30,10 @@ _QUEUED_TASKS = 1024
 _CHECKS_AT_ONCE = 32  # even a disk gains from depth here: inodes are small and close together
 
 
+class Unforeseen(OSError):
+    """Stands for a check that ended in a bug, which has been logged."""
+
+
 class Prefetcher:
     def __init__(
         self, state: MountState, origin: Origin, fetcher: Fetcher, cache: BlockCache, health: Health
@@ -56,7 +60,7 @@ class Prefetcher:
         self, check: Callable[[int], T], entries: Sequence[int], urgent: bool = False
     ) -> list[T | OSError]:
         """`check` of every entry, or the error that it raised, worked out in parallel."""
-        results: list[T | OSError] = [OSError("not checked")] * len(entries)
+        results: list[T | OSError] = [Unforeseen()] * len(entries)
         order: Sequence[int] = range(len(entries))
         if self.pace.has_arm:  # a folder's inodes lie together
             order = sorted(order, key=lambda place: self._tables.entry_parent[entries[place]])

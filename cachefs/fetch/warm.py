@@ -1,37 +1,74 @@
 """`warm`: checks every file of a plan against the origin, and stores as much of its head as fits.
 
-A fill takes free space, whatever no plan needs, and a fair share from other readers' plans. It
-takes nothing from its own reader's earlier epochs: pushing out what is read sooner would just mean
+It takes free space, whatever no plan needs, and a fair share from other readers' plans, but
+nothing from its own reader's earlier epochs: pushing out what is read sooner would just mean
 fetching that again. What it leaves is the look-ahead's.
 """
 
 from __future__ import annotations
 
+import array
+import errno
 import math
 import os
 import stat
 import threading
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+from cachefs.cache.blocks import BlockCache
+from cachefs.cache.space import Space
+from cachefs.cache.usage import Usage
+from cachefs.errors import AT_ORIGIN
+from cachefs.fetch.blocks import Written
+from cachefs.fetch.prefetch import Prefetcher
 from cachefs.origin.workers import Backlog
 from cachefs.plan.plan import Plan
+from cachefs.state.columns import DIRTY
+from cachefs.state.health import Health
+from cachefs.state.invalidations import Invalidations
+from cachefs.state.mount import MountState
+from cachefs.state.tables import Stored
+from cachefs.tree.checkpoint import Checkpoints
 from cachefs.tree.paths import MISSING, OUTSIDE, Paths
-
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
 
 _EXAMPLES = 5
 _QUEUED_BLOCKS = 256
 _LIST_PAUSE_S = 0.2
 _GRANTED_SHARE = 0.9  # of the free space at a time, as metadata grows along with the content
-_COUNTS = ("fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside")
+_COUNTS = (
+    "fetched",
+    "fetched_bytes",
+    "cached",
+    "deferred",
+    "missing",
+    "failed",
+    "outside",
+    "busy",
+    "unstored",
+)
 
 
 class Warming:
-    def __init__(self, core: Core, plan: Plan, paths: Paths) -> None:
-        self._core, self._tables, self._paths = core, core.state.tables, paths
+    def __init__(
+        self,
+        state: MountState,
+        prefetcher: Prefetcher,
+        cache: BlockCache,
+        space: Space,
+        usage: Usage,
+        checkpoints: Checkpoints,
+        invalidations: Invalidations,
+        health: Health,
+        plan: Plan,
+        paths: Paths,
+    ) -> None:
+        self._tables, self._prefetcher, self._cache = state.tables, prefetcher, cache
+        self._space, self._usage, self._checkpoints = space, usage, checkpoints
+        self._invalidations, self._health, self._paths = invalidations, health, paths
         self.plan = plan
         self.done = threading.Event()
         self.cancelled = False
@@ -47,7 +84,11 @@ class Warming:
         self._stored_to = 0  # the length of the head that fitted
         self._granted_bytes = self._head_bytes = 0
         self._is_full = False
-        threading.Thread(target=self._run, name="fill", daemon=True).start()
+        self._fetched = array.array("I")  # nodes
+        self._refused = 0  # files that were left because the cache's disk takes nothing
+        self.failure: Exception | None = None  # one that is not the origin's
+        self.disk_failure: Exception | None = None
+        threading.Thread(target=self._run, name="warm", daemon=True).start()
 
     def wake(self) -> None:
         """The plan has grown, or was sealed."""
@@ -79,11 +120,11 @@ class Warming:
             }
 
     def _run(self) -> None:
-        core, plan = self._core, self.plan
+        plan = self.plan
         try:
             while not self.cancelled:
-                stop = self._position + core.prefetcher.batch_files
-                if core.prefetcher.pace.has_arm and self._position < len(plan):
+                stop = self._position + self._prefetcher.batch_files
+                if self._prefetcher.pace.has_arm and self._position < len(plan):
                     self._wait_for_the_list(stop)
                 self._grown.clear()
                 sealed = plan.sealed or self.cancelled
@@ -95,19 +136,32 @@ class Warming:
                     self._caught_up.set()
                     self._grown.wait()
             self._backlog.wait()
-            with core.usage.lock:
+            with self._usage.lock:
                 if plan.paused and not self.cancelled:
                     plan.paused, plan.fetched_to = False, self._stored_to
-            core.tree.invalidations.wait_until_sent()
-            core.save()
-        except Exception:
-            core.health.unforeseen()
-            self._counts["failed"] += len(plan) - self._position
+            self._invalidations.wait_until_sent()
+            self._commit()
+        except Exception as error:
+            self.failure = error
         finally:
             self.done.set()
 
+    def _commit(self) -> None:
+        """Count only what the cache's disk has taken."""
+        unsaved = self._checkpoints.flush()
+        refusal = self._cache.refusal_since(self._began_at)
+        if refusal or (unsaved and unsaved.errno != errno.ENOSPC):
+            nodes = np.array(self._fetched, int)
+            lost = nodes[self._tables.how_stored(nodes) != Stored.WHOLE]
+            lost_bytes = int(np.asarray(self._tables.sizes)[lost].sum())
+            with self._lock:
+                self._counts.subtract({"fetched": len(lost), "fetched_bytes": lost_bytes})
+                self._counts.update(deferred=len(lost), unstored=len(lost) + self._refused)
+            if self._counts["unstored"] or not refusal:
+                self.disk_failure = refusal or unsaved
+
     def _take(self, stop: int) -> None:
-        prefetcher, start = self._core.prefetcher, self._position
+        prefetcher, start = self._prefetcher, self._position
         listed = self.plan.files[start:stop].tolist()
         resolved = prefetcher.each(self._resolve, listed)
         chosen: list[tuple[int, list[int]]] = []
@@ -129,6 +183,7 @@ class Warming:
         if isinstance(found, OSError) or found in (MISSING, OUTSIDE):
             kind = "outside" if found == OUTSIDE else "failed" if found else "missing"
             self._note(kind, entry)
+            self._note_blame(found)
             return 0
         node = tables.entry_node[found]
         if stat.S_ISDIR(tables.modes[node]):
@@ -140,12 +195,15 @@ class Warming:
             self._note("missing", entry)
             return 0
         if tables.node_entry[node] != entry:
-            with self._core.usage.lock:
+            with self._usage.lock:
                 self.plan.replace(position, tables.node_entry[node])
         return node
 
     def _choose(self, node: int, chosen: list[tuple[int, list[int]]]) -> None:
-        prefetcher = self._core.prefetcher
+        prefetcher = self._prefetcher
+        if self._tables.has(node, DIRTY):
+            self._counts.update(deferred=1, busy=1)
+            return
         blocks = [] if node in self._unfinished else prefetcher.lacking(node)
         if not blocks:
             self._counts["cached"] += 1
@@ -156,12 +214,13 @@ class Warming:
             self._hand_over(chosen)
             self._granted_bytes = self._grant(cost)
             self._is_full = cost > self._granted_bytes
-        if self._is_full or not self._core.cache.is_accepting:
+        if self._is_full or not self._cache.is_accepting:
             self._counts["deferred"] += 1
+            self._refused += not self._is_full
             # A large file's own head may still fit.
             blocks = blocks[: len(blocks) * max(self._granted_bytes, 0) // cost]
             self._granted_bytes = 0
-            if not blocks or not self._core.cache.is_accepting:
+            if not blocks or not self._cache.is_accepting:
                 return
         else:
             self._unfinished[node] = len(blocks)
@@ -170,18 +229,18 @@ class Warming:
         chosen.append((node, blocks))
 
     def _hand_over(self, chosen: list[tuple[int, list[int]]]) -> None:
-        self._core.prefetcher.fetch(chosen, self._backlog, lambda: not self.cancelled, self._report)
+        self._prefetcher.fetch(chosen, self._backlog, lambda: not self.cancelled, self._report)
         chosen.clear()
 
     def _grant(self, needed_bytes: int) -> int:
         """How many more bytes may be fetched before asking again."""
-        core, plan = self._core, self.plan
-        usage = core.usage
+        plan = self.plan
+        usage = self._usage
         if self._head_bytes:  # only the store knows what compression and its own pages make of it
             self._backlog.wait()
-            core.cache.flush()
-        capacity, unstored = core.space.capacity_bytes, core.prefetcher.unstored_bytes
-        free = int((capacity - unstored - core.space.live_bytes) * _GRANTED_SHARE)
+            self._cache.flush()
+        capacity, unstored = self._space.capacity_bytes, self._prefetcher.unstored_bytes
+        free = int((capacity - unstored - self._space.live_bytes) * _GRANTED_SHARE)
         if free >= needed_bytes:
             return free
         self._wait_for_the_list(math.inf)  # or its later files would look unwanted
@@ -212,11 +271,19 @@ class Warming:
             if error is None and left > 1:
                 self._unfinished[node] = left - 1
             elif error is None:
-                self._counts["fetched" if self._core.cache.is_accepting else "deferred"] += 1
-        if error is not None:
+                self._counts["fetched"] += 1
+                self._fetched.append(node)
+            elif isinstance(error, Written):
+                self._counts.update(deferred=1, busy=1)
+        if isinstance(error, OSError):
+            self._note_blame(error)
             kind = "missing" if isinstance(error, FileNotFoundError) else "failed"
             entry = self._tables.node_entry[node]
             self._note(kind, entry if self._paths.may_know(entry) else 0)
+
+    def _note_blame(self, outcome: object) -> None:
+        if isinstance(outcome, OSError) and outcome.filename != AT_ORIGIN:
+            self.failure = outcome
 
     def _note(self, kind: str, subject: int | bytes, count: int = 1) -> None:
         with self._lock:

@@ -20,7 +20,8 @@ import numpy as np
 
 from cachefs.origin.workers import Task, Workers
 from cachefs.state.mount import MountState
-from cachefs.tree.listings import DT_REG, Listings
+from cachefs.tree.listing_store import DT_REG
+from cachefs.tree.listings import Listings
 from cachefs.tree.tree import LEAST_TTL_S, Tree
 
 _WAITS_TO_START = 3

@@ -1,6 +1,6 @@
 """Changes to folders: making, linking, removing and moving names. All go straight through.
 
-Each holds the claims of the names and nodes that it touches from before the origin is called
+Each holds the locks of the names and nodes that it touches from before the origin is called
 until the tables agree, and withdraws trust first, so that a crash in between leaves only doubt.
 """
 
@@ -14,18 +14,20 @@ import time
 from collections.abc import Callable, Iterator
 
 from cachefs import linux
+from cachefs.errors import changed_at_origin
 from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as, creation_mode
 from cachefs.origin.folder import Descriptor, Origin
+from cachefs.state.columns import RETIRED
+from cachefs.state.editor import Name
 from cachefs.state.mount import MountState
-from cachefs.state.tables import RETIRED
 from cachefs.tree.handles import Handles
 from cachefs.tree.listings import Listings
-from cachefs.tree.tree import Tree, stale
-
-Name = tuple[int, bytes]  # a folder's entry, and a name in it
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions
 
 _LATE_CLOSE_S = 2.0  # `close` returns before we hear of it, and `ReplacedFiles` may add a second
 _HIDDEN_PREFIXES = ".nfs", ".fuse_hidden"  # of files unlinked while open
@@ -37,14 +39,18 @@ class Namespace:
         state: MountState,
         origin: Origin,
         tree: Tree,
-        handles: Handles,
-        writing: Writing,
+        versions: Versions,
         listings: Listings,
+        handles: Handles,
+        locks: NameLocks,
+        writing: Writing,
+        replaced_files: ReplacedFiles,
     ) -> None:
-        self._tables, self._origin, self._tree = state.tables, origin, tree
-        self._handles, self._writing, self._listings = handles, writing, listings
+        self._tables, self._editor, self._origin = state.tables, state.editor, origin
+        self._tree, self._versions, self._listings = tree, versions, listings
+        self._handles, self._locks = handles, locks
+        self._writing, self._replaced_files = writing, replaced_files
         self._follows_links = state.config.follow_symlinks
-        self.replaced_files = ReplacedFiles(handles)
 
     def create(
         self, parent: int, name: bytes, flags: int, mode: int, umask: int, caller: Caller
@@ -55,7 +61,7 @@ class Namespace:
         # A reader's handle has no descriptor, and a new file may forbid opening it again.
         access = flags & os.O_ACCMODE or os.O_RDWR
         with self._changing(place):
-            asked_at, path = time.monotonic(), tree.path_in(*place)
+            asked_at, path = time.monotonic(), tables.path(*place)
             with acting_as(caller):
                 mode = creation_mode(stat.S_IMODE(mode), umask)
                 try:
@@ -64,11 +70,12 @@ class Namespace:
                     # It came from elsewhere within the last second. Let the kernel find it,
                     # check the caller against it, and open it as any other.
                     raise (
-                        OSError(errno.EEXIST, "exists") if flags & os.O_EXCL else stale()
+                        OSError(errno.EEXIST, "exists")
+                        if flags & os.O_EXCL
+                        else changed_at_origin()
                     ) from None
             attrs = self._origin.attrs(file)
-            with tables.lock:
-                node = tree.observe(tables.ensure_entry(*place), attrs, asked_at)
+            node = self._versions.observe(self._editor.ensure_entry(*place), attrs, asked_at)
             self._writing.note_change(node)
             return (node, attrs, 0), self._handles.add_writer(node, file, access)
 
@@ -93,26 +100,21 @@ class Namespace:
             folder, asked_at = self._folder(place), time.monotonic()
             with acting_as(caller):
                 os.symlink(target, name, dir_fd=folder.fd)
-            link = self._origin.open(tree.path_in(*place), os.O_PATH, follow=False)
+            link = self._origin.open(tables.path(*place), os.O_PATH, follow=False)
             attrs = self._origin.attrs(link)
             with tables.lock:
-                entry = tables.ensure_entry(*place)
-                node = tree.observe(entry, attrs, asked_at, target)
-                tree.doubt(entry)
+                entry = self._editor.ensure_entry(*place)
+                node = self._versions.observe(entry, attrs, asked_at, target)
+                self._editor.doubt(entry)
             return node, attrs, 0
 
     def link(self, node: int, parent: int, name: bytes, caller: Caller) -> int:
-        tables, place = self._tables, (self._tree.entry_of(parent), name)
+        place = self._tree.entry_of(parent), name
         with self._changing(place, nodes=(node,)):
             file, folder = self._handles.reach(node), self._folder(place)
             with self._writing.keeping_content(node, file), acting_as(caller):
                 os.link(file.path, name, dst_dir_fd=folder.fd, follow_symlinks=True)
-            with tables.lock:
-                entry = tables.ensure_entry(*place)
-                if tables.entry_node[entry]:
-                    self._tree.detach(entry)
-                self._tree.add_name(entry, node)
-            return entry
+            return self._versions.add_name(place, node)
 
     def remove(self, parent: int, name: bytes, is_folder: bool, caller: Caller) -> None:
         place = self._tree.entry_of(parent), name
@@ -121,7 +123,7 @@ class Namespace:
             with self._losing_a_name(entry), acting_as(caller):
                 (_rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
             if is_folder:
-                self._listings.forget(self._tree.path_in(*place))
+                self._listings.forget(self._editor.ensure_entry(*place))
 
     def rename(
         self, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int, caller: Caller
@@ -147,21 +149,16 @@ class Namespace:
     def _move(self, old: Name, new: Name) -> None:
         """Swap what two names lead to. Unless this is an exchange, the second leads nowhere."""
         tables = self._tables
-        entries = tables.ensure_entry(*old), tables.ensure_entry(*new)
+        entries = self._editor.ensure_entry(*old), self._editor.ensure_entry(*new)
         nodes = [tables.entry_node[entry] for entry in entries]
         if any(node and stat.S_ISDIR(tables.modes[node]) for node in nodes):
             # All below a folder hangs on its entry, so the entries themselves change places.
             for entry in entries:
                 self._listings.forget_below(entry)
-            tables.place_entry(entries[0], *new)
-            tables.place_entry(entries[1], *old)
+            self._editor.place_entry(entries[0], *new)
+            self._editor.place_entry(entries[1], *old)
         else:
-            # A file's entry stays, and with it the name's pin and its place in plans.
-            for source, target, node in zip(entries, entries[::-1], nodes, strict=True):
-                tables.entry_node[target] = node
-                if node and tables.node_entry[node] == source:
-                    tables.node_entry[node] = target
-        self._tree.revision += 1
+            self._versions.swap_files(entries)
 
     def _make(self, parent: int, name: bytes, caller: Caller, make: Callable[[int], None]) -> int:
         place = self._tree.entry_of(parent), name
@@ -175,16 +172,15 @@ class Namespace:
             return entry
 
     def _folder(self, place: Name) -> Descriptor:
-        with self._tables.lock:
-            path = self._tables.path(place[0])
+        path = self._tables.path(place[0])
         return self._origin.retrying(lambda: self._origin.open(path, os.O_PATH | os.O_DIRECTORY))
 
     @contextlib.contextmanager
     def _changing(
         self, *places: Name, nodes: tuple[int, ...] = (), moving: bool = False
     ) -> Iterator[list[int]]:
-        """Claim the names and what they lead to. Yields their entries, 0 for unknown ones."""
-        tables, tree = self._tables, self._tree
+        """Lock the names and what they lead to. Yields their entries, 0 for unknown ones."""
+        tables = self._tables
 
         def look() -> tuple[list[int], list[int]]:
             with tables.lock:
@@ -194,19 +190,18 @@ class Namespace:
         def doubt() -> None:
             with tables.lock:
                 for entry in {place[0] for place in places}:
-                    tree.doubt(entry)
-                    self._listings.forget(tables.path(entry))
+                    self._editor.doubt(entry)
+                    self._listings.forget(entry)
 
         while True:
             entries, known = seen = look()
             everything = moving and any(stat.S_ISDIR(tables.modes[node]) for node in known)
-            with tree.locks.hold(*places, *known, *nodes, everything=everything):
+            with self._locks.hold(*places, *known, *nodes, everything=everything):
                 if look() != seen:
                     continue
                 self._writing.note_change(0)
-                with tables.lock:
-                    for entry in filter(None, entries):
-                        tree.doubt(entry)
+                for entry in filter(None, entries):
+                    self._editor.doubt(entry)
                 doubt()
                 try:
                     yield entries
@@ -229,55 +224,42 @@ class Namespace:
         tables = self._tables
         node = tables.entry_node[entry]
         attrs = tables.attrs(node)
-        is_file = stat.S_ISREG(attrs.mode) and not tables.node_flags[node] & RETIRED
+        is_file = stat.S_ISREG(attrs.mode) and not tables.has(node, RETIRED)
         is_linked = not stat.S_ISDIR(attrs.mode) and (attrs.nlink > 1 or self._follows_links)
         if is_file:
-            self.replaced_files.extend(entry, node)
+            self._replaced_files.extend(entry, node)
         # No more is held than must be: NFS leaves a hidden name behind for such a file.
-        survives = is_linked or (not self._bar_opens(node) if is_file else tables.open_count(node))
+        survives = is_linked or (
+            not self._editor.retire_unless_open(node) if is_file else tables.open_count(node)
+        )
         with self._held(node) if is_file and survives else contextlib.nullcontext():
             try:
                 with self._keeping_content(node if survives else 0):
                     yield
             except BaseException:
                 if is_file and not survives:
-                    with tables.lock:
-                        tables.node_flags[node] &= ~RETIRED
+                    self._editor.unmark(node, RETIRED)
                 raise
             if node:
                 with tables.lock:
                     if not survives:
-                        self._tree.update(node, tables.attrs(node)._replace(nlink=0))
-                    self._tree.detach(entry)
+                        self._editor.update(node, tables.attrs(node)._replace(nlink=0))
+                    self._versions.detach(entry)
 
     @contextlib.contextmanager
     def _held(self, node: int) -> Iterator[None]:
         """Have the file open ourselves, so that it is held for whoever opens it meanwhile."""
-        tables, handles = self._tables, self._handles
-        handles.count_open(node, 1)
+        handles = self._handles
+        self._editor.count_open(node, 1)
         try:
             with contextlib.suppress(OSError):
                 file = handles.readable(node) or handles.open_by_name(node, os.O_RDONLY)
                 handles.hold(node, file, must=True)
             yield
         finally:
-            handles.count_open(node, -1)
+            self._editor.count_open(node, -1)
             handles.let_go_if_closed(node)
-            with tables.lock:
-                if tables.node_flags[node] & RETIRED:
-                    self._tree.retire(node)  # drops its content, unless it is still open
-
-    def _bar_opens(self, node: int) -> bool:
-        """Unless the file is open, refuse opens: nothing will hold it once its name is gone."""
-        tables = self._tables
-        with tables.lock:
-            if tables.open_count(node):
-                return False
-            tables.node_flags[node] |= RETIRED
-            if tables.open_count(node):  # a server counts first, and then looks at the flag
-                tables.node_flags[node] &= ~RETIRED
-                return False
-            return True
+            self._versions.drop_if_dead(node)
 
 
 def _rmdir(name: bytes, dir_fd: int) -> None:

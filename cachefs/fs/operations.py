@@ -7,25 +7,51 @@ import math
 import os
 import stat
 import time
-from typing import TYPE_CHECKING
 
+from cachefs.errors import changed_at_origin
+from cachefs.fs.bulk_stat import BulkStat
+from cachefs.fs.reading import Reading
+from cachefs.fs.replaced_files import ReplacedFiles
+from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as
-from cachefs.state.tables import DIRTY, NO_XATTRS, RETIRED
-from cachefs.tree.handles import READER, new_handle
-from cachefs.tree.listings import Listing
-from cachefs.tree.tree import LONGEST_NAME_BYTES, stale
-
-if TYPE_CHECKING:
-    from cachefs.daemon.keeper import Core
+from cachefs.origin.folder import Origin
+from cachefs.state.columns import DIRTY, NO_XATTRS, RETIRED
+from cachefs.state.invalidations import Invalidations
+from cachefs.state.mount import MountState
+from cachefs.tree.handles import READER, Handles, new_handle
+from cachefs.tree.listing_store import Listing
+from cachefs.tree.listings import Listings
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
+from cachefs.tree.versions import Versions
 
 _ACL = b"system.posix_acl_access"
 
 
 class Operations:
-    def __init__(self, core: Core) -> None:
-        self._core, self._tables, self._tree = core, core.state.tables, core.tree
-        self._immutable = core.state.config.ttl_s == math.inf
+    def __init__(
+        self,
+        state: MountState,
+        origin: Origin,
+        tree: Tree,
+        versions: Versions,
+        listings: Listings,
+        handles: Handles,
+        locks: NameLocks,
+        invalidations: Invalidations,
+        reading: Reading,
+        writing: Writing,
+        bulk_stat: BulkStat,
+        replaced_files: ReplacedFiles,
+    ) -> None:
+        self._tables, self._editor, self._origin = state.tables, state.editor, origin
+        self._tree, self._versions, self._listings = tree, versions, listings
+        self._handles, self._locks, self._invalidations = handles, locks, invalidations
+        self._reading, self._writing = reading, writing
+        self._bulk_stat, self._replaced_files = bulk_stat, replaced_files
+        self._immutable = state.config.ttl_s == math.inf
+        self._follows_links = state.config.follow_symlinks
         self._open_listings: dict[int, Listing] = {}
 
     def lookup(self, parent: int, name: bytes) -> Found | None:
@@ -35,46 +61,40 @@ class Operations:
         folder = tree.entry_of(parent)
         entry = tables.find(folder, name)
         if not tree.is_fresh(entry):
-            if (
-                self._immutable
-                and tree.is_fresh(folder)
-                and self._core.listings.lacks(parent, name)
-            ):
+            if self._immutable and tree.is_fresh(folder) and self._listings.lacks(parent, name):
                 return None
             if entry := tree.lookup(folder, name):
-                self._core.bulk_stat.note_wait(entry)
+                self._bulk_stat.note_wait(entry)
         return self.found(entry)
 
     def found(self, entry: int) -> Found | None:
         tables = self._tables
         with tables.lock:
             node = tables.entry_node[entry]
-            trusted = not tables.node_flags[node] & (RETIRED | DIRTY)
+            trusted = not tables.has(node, RETIRED | DIRTY)
             valid_s = max(tables.fresh_until[entry] - time.monotonic(), 0) if trusted else 0
             return (node, tables.attrs(node), valid_s) if node else None
 
     def getattr(self, node: int) -> Found:
         tables, tree = self._tables, self._tree
         entry = tables.node_entry[node]
-        if tables.node_flags[node] & DIRTY and tables.writers[node]:
-            with tree.locks.hold(node):
-                attrs = self._core.origin.attrs(self._core.handles.reach(node))
-                with tables.lock:
-                    if tables.node_flags[node] & DIRTY:
-                        tree.follow(node, attrs)
-                        return node, attrs, 0
-        if not tables.node_flags[node] & RETIRED and tables.entry_node[entry] == node:
+        if tables.has(node, DIRTY) and tables.writers[node]:
+            with self._locks.hold(node):
+                attrs = self._origin.attrs(self._handles.reach(node))
+                if self._versions.follow(node, attrs):
+                    return node, attrs, 0
+        if not tables.has(node, RETIRED) and tables.entry_node[entry] == node:
             tree.check(entry)
             found = self.found(entry)
             if found and found[0] == node:
                 return found
         attrs = tables.attrs(node)
         # A link that led to a deleted file still has that file's node in the kernel.
-        may_dangle = self._core.state.config.follow_symlinks and stat.S_ISREG(attrs.mode)
+        may_dangle = self._follows_links and stat.S_ISREG(attrs.mode)
         if tables.open_count(node) or not (attrs.nlink or may_dangle):
             return node, attrs, 0  # the version that was opened
-        self._core.namespace.replaced_files.note_miss(entry)
-        raise stale()
+        self._replaced_files.note_miss(entry)
+        raise changed_at_origin()
 
     def readlink(self, node: int) -> bytes:
         return self._tables.link_target(node)
@@ -84,32 +104,28 @@ class Operations:
             return self._open(node, flags, caller)
         except OSError as error:
             if error.errno == errno.ESTALE:
-                self._core.namespace.replaced_files.note_miss(self._tables.node_entry[node])
+                self._replaced_files.note_miss(self._tables.node_entry[node])
             raise
 
     def _open(self, node: int, flags: int, caller: Caller) -> int:
         if flags & os.O_ACCMODE != os.O_RDONLY:
-            handle = self._core.writing.open(node, flags, caller)
-            self._tree.invalidations.wait_for_node(
-                node
-            )  # or the kernel would cut it to its old size
+            handle = self._writing.open(node, flags, caller)
+            self._invalidations.wait_for_node(node)  # or the kernel would cut it to its old size
             return handle
-        if self._core.handles.nameless(node):
-            self._core.handles.count_open(node, 1)
+        if self._handles.nameless(node):
+            self._editor.count_open(node, 1)
         else:
-            self._core.reading.open(node)
+            self._reading.open(node)
         return READER
 
     def release(self, node: int, handle: int, counted: bool = False) -> None:
         """`counted`: a server has already taken a reader's open off the count."""
-        core, tables = self._core, self._tables
         if handle != READER:
-            core.writing.release(node, handle)
+            self._writing.release(node, handle)
         elif not counted:
-            core.handles.count_open(node, -1)
-        core.handles.let_go_if_closed(node)
-        if tables.node_flags[node] & RETIRED and not tables.open_count(node):
-            core.cache.drop(node)
+            self._editor.count_open(node, -1)
+        self._handles.let_go_if_closed(node)
+        self._versions.drop_if_dead(node)
 
     def opendir(self) -> int:
         """Asks the origin nothing, so that commands work while it hangs."""
@@ -118,19 +134,24 @@ class Operations:
     def listing(self, node: int, handle: int, from_start: bool) -> Listing:
         """One open folder reads one listing to its end, whatever changes meanwhile."""
         if from_start or handle not in self._open_listings:
-            self._open_listings[handle] = self._core.listings.get(node)
+            self._open_listings[handle] = self._listings.get(node)
         return self._open_listings[handle]
+
+    def list_now(self, node: int) -> Listing:
+        return self._listings.get(node)
 
     def releasedir(self, handle: int) -> None:
         self._open_listings.pop(handle, None)
-        self._core.commands.end_session(handle)
+
+    def statfs(self) -> os.statvfs_result:
+        return self._origin.statfs()
 
     def access(self, node: int, mask: int, caller: Caller) -> None:
         attrs = self._tables.attrs(node)
         granted = attrs.mode >> 6 if attrs.uid == caller.uid else attrs.mode & attrs.mode >> 3
         if not mask & os.W_OK and granted & mask == mask:
             return
-        file = self._core.handles.reach(node)
+        file = self._handles.reach(node)
         if not os.access(file.path, mask):
             read_only = mask & os.W_OK and os.fstatvfs(file.fd).f_flag & os.ST_RDONLY
             raise OSError(errno.EROFS if read_only else errno.EACCES, "refused by the origin")
@@ -141,7 +162,7 @@ class Operations:
             return
         if os.geteuid() != 0:
             raise OSError(errno.EACCES, "only root can ask the origin on another's behalf")
-        file = self._core.handles.reach(node)
+        file = self._handles.reach(node)
         path, flags = (file.path + b"/.", os.O_PATH) if to_search else (file.path, os.O_RDONLY)
         with acting_as(caller):
             os.close(os.open(path, flags))
@@ -149,7 +170,7 @@ class Operations:
     def getxattr(self, node: int, name: bytes, caller: Caller) -> bytes:
         if name not in self.xattr_names(node):
             raise OSError(errno.ENODATA, "no such attribute")
-        file = self._core.handles.reach(node)
+        file = self._handles.reach(node)
         with acting_as(caller):
             return os.getxattr(file.path, name)
 
@@ -159,11 +180,11 @@ class Operations:
 
     def xattr_names(self, node: int) -> list[bytes]:
         """Most files have none, which is remembered until their ctime moves."""
-        tables, origin = self._tables, self._core.origin
-        if tables.node_flags[node] & NO_XATTRS:
+        tables, origin = self._tables, self._origin
+        if tables.has(node, NO_XATTRS):
             return []
-        with self._tree.locks.hold(node):
-            file = self._core.handles.reach(node)
+        with self._locks.hold(node):
+            file = self._handles.reach(node)
             try:
                 names = origin.retrying(lambda: os.listxattr(file.path))
             except OSError as error:
@@ -171,17 +192,16 @@ class Operations:
                     raise
                 names = []
             if not names and not stat.S_ISLNK(tables.modes[node]):
-                with tables.lock:
-                    tables.node_flags[node] |= NO_XATTRS
+                self._editor.mark(node, NO_XATTRS)
         return [os.fsencode(name) for name in names]
 
     def recover(self, node: int, names: list[tuple[int, bytes]]) -> None:
         """A keeper died while changing these, so the kernel may hold what is no longer true."""
-        tables, tree = self._tables, self._tree
+        tables = self._tables
         with tables.lock:
             entries = [tables.find(tables.node_entry[folder], name) for folder, name in names]
             for entry in filter(None, entries):
-                tree.doubt_below(entry)
-                tree.invalidations.entry(entry)
-            tree.doubt(tables.node_entry[node])
-            tree.invalidations.node(node)
+                self._editor.doubt_below(entry)
+                self._invalidations.entry(entry)
+            self._editor.doubt(tables.node_entry[node])
+            self._invalidations.node(node)

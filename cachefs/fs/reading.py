@@ -9,16 +9,16 @@ import os
 
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
+from cachefs.errors import changed_at_origin
 from cachefs.fetch.blocks import Fetcher, Written
 from cachefs.origin.folder import TRANSIENT, Origin
 from cachefs.origin.workers import Task, Workers
 from cachefs.plan.policy import PROBATION_SHARE
 from cachefs.plan.scans import Scans
-from cachefs.state.board import KEEPER_LANE, Count, TrailWriter
+from cachefs.state.board import KEEPER_LANE, TrailWriter
+from cachefs.state.columns import DIRTY, RETIRED, Count
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, RETIRED
 from cachefs.tree.handles import Handles
-from cachefs.tree.tree import stale
 
 _MOST_AHEAD_BYTES = 64 << 20
 
@@ -37,6 +37,7 @@ class Reading:
         self._tables, self._board, self._origin = state.tables, state.board, origin
         self._fetcher, self._handles, self._workers = fetcher, handles, workers
         self._cache, self._space = cache, space
+        self._editor = state.editor
         self._immutable = state.config.ttl_s == math.inf
         self._trail = TrailWriter(state.board, KEEPER_LANE)
         self._scans = Scans(lambda node: state.tables.open_count(node) != 0)
@@ -44,21 +45,21 @@ class Reading:
 
     def open(self, node: int) -> None:
         """Now is when ESTALE is harmless and ENOENT is expected, so now the origin is asked."""
-        self._handles.count_open(node, 1)
+        self._editor.count_open(node, 1)
         try:
-            if self._tables.node_flags[node] & RETIRED:
-                raise stale()
+            if self._tables.has(node, RETIRED):
+                raise changed_at_origin()
             self._board.count(self._prepare(node))
         except BaseException as error:
-            self._handles.count_open(node, -1)
+            self._editor.count_open(node, -1)
             if isinstance(error, FileNotFoundError):
-                raise stale() from None  # so that the kernel drops the name too
+                raise changed_at_origin() from None  # so that the kernel drops the name too
             raise
 
     def read(self, node: int, offset: int, size: int) -> bytes:
         tables = self._tables
         with contextlib.suppress(Written):
-            if not tables.node_flags[node] & DIRTY:
+            if not tables.has(node, DIRTY):
                 return self._read_blocks(node, offset, size)
         file = self._handles.readable(node)
         if file is None:
@@ -71,7 +72,7 @@ class Reading:
         tables, fetcher = self._tables, self._fetcher
         count = tables.block_count(tables.sizes[node])
         try:
-            if tables.node_flags[node] & DIRTY:
+            if tables.has(node, DIRTY):
                 raise Written
             if count == 1:
                 return fetcher.bring_for_open(node)
@@ -84,7 +85,7 @@ class Reading:
             self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
         except OSError as error:
             partly_stored = count > 1 and any(fetcher.is_at_hand(node, i) for i in range(count))
-            still_current = not tables.node_flags[node] & RETIRED
+            still_current = not tables.has(node, RETIRED)
             if not (error.errno in TRANSIENT and partly_stored and still_current):
                 raise
         return Count.ORIGIN_OPENS
@@ -101,7 +102,7 @@ class Reading:
             try:
                 parts.append(self._fetcher.read(node, index, offset, end))
             except FileNotFoundError:
-                raise stale() from None
+                raise changed_at_origin() from None
             if len(parts[-1]) != end - offset:
                 raise Written
             offset = end

@@ -8,21 +8,25 @@ would cost each unlink an open, and leave hidden names behind on NFS. Any keeper
 
 from __future__ import annotations
 
+import queue
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 
+from cachefs.state.editor import Editor
 from cachefs.tree.handles import Handles
 
 _GRACE_S = 1.0
 
 
 class ReplacedFiles:
-    def __init__(self, handles: Handles) -> None:
-        self._handles = handles
+    def __init__(self, editor: Editor, handles: Handles) -> None:
+        self._editor, self._handles = editor, handles
         self._lock = threading.Lock()
         self._contended_until: OrderedDict[int, float] = OrderedDict()  # by entry
-        self._kept: deque[tuple[float, int]] = deque()  # until when, and the node
+        self._kept: queue.SimpleQueue[tuple[float, int]] = (
+            queue.SimpleQueue()
+        )  # until when, and the node
 
     def note_miss(self, entry: int) -> None:
         with self._lock:
@@ -37,19 +41,12 @@ class ReplacedFiles:
         """`entry` is about to stop leading to `node`."""
         now = time.monotonic()
         if self._contended_until.get(entry, 0) > now:
-            self._handles.count_open(node, 1)
-            with self._lock:
-                self._kept.append((now + _GRACE_S, node))
-                if len(self._kept) == 1:
-                    threading.Thread(target=self._let_go, name="grace", daemon=True).start()
+            self._editor.count_open(node, 1)
+            self._kept.put((now + _GRACE_S, node))
 
-    def _let_go(self) -> None:
-        while True:
-            until, node = self._kept[0]
-            time.sleep(max(until - time.monotonic(), 0))
-            self._handles.count_open(node, -1)
-            self._handles.let_go_if_closed(node)
-            with self._lock:
-                self._kept.popleft()
-                if not self._kept:
-                    return
+    def let_go_of_next(self) -> None:
+        """The thread's step."""
+        until, node = self._kept.get()
+        time.sleep(max(until - time.monotonic(), 0))
+        self._editor.count_open(node, -1)
+        self._handles.let_go_if_closed(node)

@@ -11,27 +11,24 @@ import contextlib
 import errno
 import os
 import stat
-import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from cachefs import linux
 from cachefs.attrs import Attrs
+from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import Descriptor, Origin
-from cachefs.state.board import Count, Flag
+from cachefs.state.columns import DIRTY, Count, Flag
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY
 from cachefs.store.record import Buffer
+from cachefs.tree.echoes import Echoes
 from cachefs.tree.handles import READER, Handles
-from cachefs.tree.tree import Tree, grants_the_same, stale
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.versions import Versions, grants_the_same
 
 UTIME_NOW, UTIME_OMIT = (0, (1 << 30) - 1), (0, (1 << 30) - 2)
-
-# How long a busy machine may take to report our own change through inotify. Another's change in
-# that time still shows by its timestamps, whereas ours taken for another's would fail its readers.
-_ECHO_S = 5.0
-_MOST_ECHOES = 4096
 
 
 @dataclass
@@ -47,53 +44,53 @@ class Edit:
 
 
 class Writing:
-    def __init__(self, state: MountState, origin: Origin, tree: Tree, handles: Handles) -> None:
-        self._tables, self._board = state.tables, state.board
-        self._origin, self._tree, self._handles = origin, tree, handles
-        self._changed_at: dict[int, float] = {}
-        self._closed_at: dict[int, float] = {}
-
-    def is_own_echo(self, node: int) -> bool:
-        return time.monotonic() - self._changed_at.get(node, 0) < _ECHO_S
-
-    def was_just_closed(self, node: int) -> bool:
-        return time.monotonic() - self._closed_at.get(node, 0) < _ECHO_S
+    def __init__(
+        self,
+        state: MountState,
+        origin: Origin,
+        versions: Versions,
+        handles: Handles,
+        locks: NameLocks,
+        echoes: Echoes,
+        invalidations: Invalidations,
+    ) -> None:
+        self._tables, self._editor, self._board = state.tables, state.editor, state.board
+        self._origin, self._versions, self._handles = origin, versions, handles
+        self._locks, self._echoes, self._invalidations = locks, echoes, invalidations
 
     def note_change(self, node: int) -> None:
         self._board.flags[Flag.MUTATED] = 1
-        self._note_now(self._changed_at, node)
+        self._echoes.changed.add(node)
 
     def open(self, node: int, flags: int, caller: Caller) -> int:
-        tables, tree, access = self._tables, self._tree, flags & os.O_ACCMODE
-        with tree.locks.hold(node):
+        tables, versions, access = self._tables, self._versions, flags & os.O_ACCMODE
+        with self._locks.hold(node):
             with acting_as(caller):
                 file = self._handles.open_by_name(node, access)
             attrs = self._origin.attrs(file)
             with tables.lock:
-                changed = not (tables.node_flags[node] & DIRTY or tree.is_same_version(node, attrs))
+                changed = not (tables.has(node, DIRTY) or versions.is_same_version(node, attrs))
                 if changed and not tables.writers[node] and tables.open_count(node):
-                    tree.supersede(node)
-                    raise stale()
+                    versions.supersede(node)
+                    raise changed_at_origin()
                 if not changed and tables.inodes[node] != attrs.ino:  # the origin renumbered it
-                    tree.update(node, attrs)
+                    self._editor.update(node, attrs)
             handle = self._handles.add_writer(node, file, access)
             if changed:
                 # In place, so that a log to which other machines append can always be opened.
                 with tables.lock:
-                    tree.soil(node)
-                    tree.update(node, attrs)
-                tree.invalidations.node(node)
+                    versions.soil(node)
+                    self._editor.update(node, attrs)
+                self._invalidations.node(node)
         # A late store must not undo a write. The feeder may be waiting for a page's lock, so this
-        # cannot be left to the first write, nor done under a claim that a read may need.
-        tree.invalidations.wait_for_feeder(node)
+        # cannot be left to the first write, nor done under a lock that a read may need.
+        self._invalidations.wait_for_feeder(node)
         return handle
 
     def keeps_pages(self, node: int) -> bool:
         """Whether a new open may trust what the kernel has cached."""
         # While we write, a change by others cannot be told from our own.
-        return not (
-            self._tree.invalidations.is_pending(node) or self._tables.node_flags[node] & DIRTY
-        )
+        return not (self._invalidations.is_pending(node) or self._tables.has(node, DIRTY))
 
     def write(
         self, node: int, handle: int, offset: int, data: Buffer, append: bool, caller: Caller
@@ -115,7 +112,7 @@ class Writing:
 
     def flush(self, node: int, handle: int) -> None:
         """A network filesystem reports a failed write at close, so close a copy."""
-        if handle != READER and self._tables.node_flags[node] & DIRTY:
+        if handle != READER and self._tables.has(node, DIRTY):
             file = self._handles.writer(node, handle)
             os.close(os.dup(file.fd))
 
@@ -128,9 +125,9 @@ class Writing:
 
     def release(self, node: int, handle: int, commit: Callable[[], None] = lambda: None) -> None:
         """Until it calls `commit`, a keeper's successor may repeat this."""
-        with self._tree.locks.hold(node):
+        with self._locks.hold(node):
             self._settle(node, handle)
-            self._note_now(self._closed_at, node)
+            self._echoes.closed.add(node)
             commit()
             self._handles.remove_writer(node, handle)
             self._handles.let_go_if_closed(node)
@@ -159,14 +156,14 @@ class Writing:
 
     @contextlib.contextmanager
     def editing(self, node: int) -> Iterator[Descriptor]:
-        with self._tree.locks.hold(node):
+        with self._locks.hold(node):
             file = self._handles.reach(node)
             with self.keeping_content(node, file):
                 yield file
 
     @contextlib.contextmanager
     def keeping_content(self, node: int, file: Descriptor) -> Iterator[None]:
-        """Around a change of ours that moves the ctime, not the bytes. Needs the node's claim."""
+        """Around a change of ours that moves the ctime, not the bytes. Needs the node's lock."""
         before = self._origin.attrs(file)
         try:
             yield
@@ -179,28 +176,21 @@ class Writing:
             with self._tables.lock:
                 self._learn(node, before, after)
 
-    def _note_now(self, times: dict[int, float], node: int) -> None:
-        with self._tables.lock:
-            times.pop(node, None)
-            times[node] = time.monotonic()
-            if len(times) > _MOST_ECHOES:
-                del times[next(iter(times))]
-
     def _learn(self, node: int, before: Attrs, after: Attrs) -> None:
-        tables, tree = self._tables, self._tree
+        tables, versions = self._tables, self._versions
         known = tables.attrs(node)
         if stat.S_ISDIR(after.mode):
             if not grants_the_same(known, after):
-                tree.doubt_below(tables.node_entry[node])
-        elif not tables.node_flags[node] & DIRTY:
+                self._editor.doubt_below(tables.node_entry[node])
+        elif not tables.has(node, DIRTY):
             changed_outside = known.version != before.version or known.size != after.size
             if changed_outside and tables.open_count(node) and not tables.writers[node]:
-                tree.supersede(node)
+                versions.supersede(node)
                 return  # under new attributes, its readers would be given the new bytes
             # The origin decides who may open a file that its owner cannot read.
             if changed_outside or not after.mode & stat.S_IRUSR:
-                tree.distrust_content(node)
-        tree.update(node, after)
+                versions.distrust_content(node)
+        self._editor.update(node, after)
 
     def _truncate(self, node: int, handle: int, size: int, caller: Caller) -> None:
         own = not handle & os.O_ACCMODE
@@ -222,30 +212,23 @@ class Writing:
             raise OSError(errno.EBADF, "not open for writing")
         file = self._handles.writer_to_change(node, handle, caller, sizes)
         self.note_change(node)
-        if not self._tables.node_flags[node] & DIRTY:
-            with self._tree.locks.hold(node), self._tables.lock:
-                self._tree.soil(node)
+        if not self._tables.has(node, DIRTY):
+            with self._locks.hold(node):
+                self._versions.soil(node)
         try:
-            self._tree.written.add(node)
+            self._versions.written.add(node)
             with acting_as(caller):
                 yield file
         finally:
-            self._tree.written.add(node)
+            self._versions.written.add(node)
             self.note_change(node)
 
     def _settle(self, node: int, handle: int) -> None:
         """With its last writer's close a file may be cached again."""
-        tables, tree = self._tables, self._tree
-        if tables.writers[node] <= 1 and tables.node_flags[node] & DIRTY:
+        if self._tables.writers[node] <= 1 and self._tables.has(node, DIRTY):
             try:
                 attrs = self._origin.attrs(self._handles.writer(node, handle))
             except OSError:
-                pass  # it stays dirty, and its next check retires it
-            else:
-                with tables.lock:
-                    tree.update(node, attrs)
-                    tables.node_flags[node] &= ~DIRTY
-                    tree.written.discard(node)
-                # Others may have written meanwhile, which our own writes would have masked.
-                tree.invalidations.node(node)
-                self.note_change(node)
+                return  # it stays dirty, and its next check retires it
+            self._versions.settle(node, attrs)
+            self.note_change(node)

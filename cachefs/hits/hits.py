@@ -7,20 +7,27 @@ so to one thread at a time.
 
 from __future__ import annotations
 
+import os
 from time import monotonic, sleep
 
 from cachefs.attrs import ATTRS
-from cachefs.state.board import Count, Flag, TrailWriter
+from cachefs.state.board import TrailWriter
+from cachefs.state.columns import (
+    BARS_LOOKUP,
+    FED_AND_OPENED,
+    FED_EARLIER,
+    HELD,
+    RETIRED,
+    Count,
+    Flag,
+)
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, HELD, RETIRED
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Buffer, DamagedError
 
 # A node, its attributes in the order of `Attrs`, and for how many seconds they may be trusted.
 Found = tuple[int, tuple[int, ...], float]
 
-# `Tables.fed`: the keeper asks, the feeder does it, and a server sees an open, then further ones.
-QUEUED, FED, FED_AND_OPENED, FED_EARLIER = 1, 2, 3, 4
 _AFTER_AN_OPEN = (0, 0, FED_AND_OPENED, FED_EARLIER, FED_EARLIER)
 MOST_FED_BYTES = 8 << 20  # of one file; a longer one may well be read only in part
 MOST_READ_BYTES = 1 << 20
@@ -38,7 +45,7 @@ class Hits:
     def __init__(self, state: MountState, lane: int) -> None:
         self._tables, self._board = tables, board = state.tables, state.board
         self._opens, self._counters = tables.opens[lane], board.counters[lane]
-        self.note = TrailWriter(board, lane).note
+        self._note = TrailWriter(board, lane).note
         self._sizes = tables.sizes
         self._last_block = 0
         self.reader = block_reader(state)
@@ -55,17 +62,19 @@ class Hits:
         found = self._fresh(self._tables.node_entry[node])
         return found if found and found[0] == node else None
 
-    def open(self, node: int) -> bool:
-        """Open a wholly stored file for reading. The lookup before it has seen to freshness."""
+    def open(self, node: int, access: int, pid: int, uid: int) -> bool:
+        """Open a wholly stored file for reading. Hit or not, a reader leaves its trail here."""
+        is_hit = access == os.O_RDONLY and self._open(node)
+        if access != os.O_WRONLY:  # only now: a hit that is noted but not open may be evicted
+            self._note(node, 0, pid, uid)
+        return is_hit
+
+    def _open(self, node: int) -> bool:
+        """The lookup before it has seen to freshness."""
         tables = self._tables
         # Count first: the keeper retires first and then looks at the count.
         self.count_open(node, 1)
-        if not tables.node_stamp[node] or tables.node_flags[node] & RETIRED:
-            stored = False
-        elif 0 < self._sizes[node] <= tables.block_bytes:
-            stored = tables.block_segment[tables.node_data[node]]
-        else:
-            stored = tables.is_stored(node)
+        stored = tables.is_stored(node)
         tables.fed[node] = fed = _AFTER_AN_OPEN[tables.fed[node]] if stored else 0
         if not stored:
             self.count_open(node, -1)
@@ -98,7 +107,7 @@ class Hits:
                 block = tables.node_data[node] + offset // tables.block_bytes
                 if block != self._last_block:
                     self._last_block = block
-                    self.note(node, block, pid, 0)
+                    self._note(node, block, pid, 0)
         return parts
 
     def content(self, node: int, offset: int, size: int) -> list[Buffer] | None:
@@ -134,7 +143,7 @@ class Hits:
         # The keeper withdraws trust before it rewrites attributes, so these are not torn.
         if valid_s <= 0 or not node or tables.fresh_until[entry] != until:
             return None
-        if tables.node_flags[node] & (RETIRED | DIRTY):
+        if tables.node_flags[node] & BARS_LOOKUP:
             return None
         tables.told_until[node] = until
         return node, attrs, valid_s

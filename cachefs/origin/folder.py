@@ -21,8 +21,11 @@ from xxhash import xxh3_64_intdigest
 from cachefs import linux
 from cachefs.attrs import Attrs
 from cachefs.config import MountConfig
+from cachefs.errors import AT_ORIGIN
 from cachefs.origin.links import Links
-from cachefs.state.board import Board, Count
+from cachefs.state.board import Board
+from cachefs.state.columns import Count
+from cachefs.state.health import Health
 
 T = TypeVar("T")
 
@@ -81,14 +84,13 @@ class Descriptor:
 
 
 class Origin:
-    def __init__(self, config: MountConfig, root_fd: int, board: Board) -> None:
-        self._config, self._root, self._board = config, root_fd, board
+    def __init__(self, config: MountConfig, root_fd: int, board: Board, health: Health) -> None:
+        self._config, self._root, self._board, self._health = config, root_fd, board, health
         self._links = Links(config, root_fd) if config.follow_symlinks else None
         self._root_status, self._magic = os.fstat(root_fd), linux.filesystem_magic(root_fd)
         self._devices = {self._root_status.st_dev}  # each of its mounts has a number of its own
         self._stable_inodes = self._magic not in _UNSTABLE_INODES
         self._failing = False
-        self.report: Callable[[OSError | None], None] = lambda error: None  # see `retrying`
         self._open_beneath = linux.open_beneath
         self._has_extents = os.major(self._root_status.st_dev) != 0
         try:
@@ -180,27 +182,28 @@ class Origin:
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Run a call that may safely be repeated, a bounded number of times.
 
-        `report` is told of an error that outlasts them, and of the first success after it.
+        `status` warns from an error that outlasts them until the next success.
         """
         delays = iter(_RETRY_DELAYS_S)
         while True:
             try:
                 result = attempt()
             except OSError as error:
+                error.filename = AT_ORIGIN
                 if error.errno not in TRANSIENT:
                     raise
                 self._board.count(Count.ORIGIN_ERRORS)
                 delay_s = next(delays, None)
                 if delay_s is None:
                     self._failing = True
-                    self.report(error)
+                    self._health.note_origin(error)
                     raise
                 if not self.reconnect():
                     time.sleep(delay_s)
             else:
                 if self._failing:
                     self._failing = False
-                    self.report(None)
+                    self._health.note_origin(None)
                 return result
 
     def reconnect(self) -> bool:

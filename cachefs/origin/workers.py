@@ -5,6 +5,7 @@ Readers' own requests never pass through here, so they never queue behind look-a
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -27,6 +28,7 @@ class Workers:
         self._urgent: deque[Task] = deque()
         self._patient: deque[Task] = deque()
         self._working = 0
+        self._threads.submit(int)  # one thread that stays, should no other be had
 
     @property
     def limit(self) -> int:
@@ -40,7 +42,8 @@ class Workers:
     def _hire(self, most: int) -> None:
         for _ in range(min(most, self.limit - self._working)):
             self._working += 1
-            self._threads.submit(self._work)
+            with contextlib.suppress(RuntimeError):  # no new thread: it waits for one that is there
+                self._threads.submit(self._work)
 
     def _work(self) -> None:
         size = None

@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from cachefs.channel import below
+from cachefs.channel import below, mount_of, mount_table
 
 GIVEN = "name"  # by --shared-dataset
 EXPORT = "export"  # a server's folder, whose inode numbers all its clients see
@@ -40,15 +40,6 @@ class Evidence(NamedTuple):
     inode: int
     ctime_ns: int
     top_inode: int  # of the filesystem's root. FUSE gives 1 if it numbers files as it meets them.
-
-
-class _Mount(NamedTuple):
-    number: str
-    device: str
-    folder: str  # what it shows, from the filesystem's root
-    path: str
-    filesystem: str
-    source: str
 
 
 def dataset_name(given: str | None, origin: str, origin_fd: int) -> str:
@@ -81,24 +72,13 @@ def name_from(evidence: Evidence) -> str:
 def _gather(origin: str, origin_fd: int) -> Evidence:
     status = os.fstat(origin_fd)
     own = status.st_dev, status.st_ino, status.st_ctime_ns
-    numbers = re.findall(r"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{origin_fd}").read_text())
-    mounts = _mounts()
-    for mount in mounts:
-        if mount.number in numbers and (rest := below(origin, mount.path)) is not None:
-            folder = posixpath.normpath(posixpath.join(mount.folder, rest))
-            tops = [m.path for m in mounts if (m.device, m.folder) == (mount.device, "/")]
-            top_inode = _top_inode(tops, status.st_dev)
-            return Evidence(mount.filesystem, mount.source, folder, *own, top_inode)
+    mount = mount_of(origin_fd)
+    if mount and (rest := below(origin, mount.path)) is not None:
+        folder = posixpath.normpath(posixpath.join(mount.folder, rest))
+        tops = [m.path for m in mount_table() if (m.device, m.folder) == (mount.device, "/")]
+        top_inode = _top_inode(tops, status.st_dev)
+        return Evidence(mount.filesystem, mount.source, folder, *own, top_inode)
     return Evidence("", "", origin, *own, 1)  # a chroot hides the mount that it lies in
-
-
-def _mounts() -> list[_Mount]:
-    mounts = []
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        fields = [_unescaped(field) for field in line.split(b" ")]
-        filesystem, source = fields[fields.index("-", 6) + 1 :][:2]
-        mounts.append(_Mount(fields[0], fields[2], fields[3], fields[4], filesystem, source))
-    return mounts
 
 
 def _top_inode(paths: list[str], device: int) -> int:
@@ -108,7 +88,3 @@ def _top_inode(paths: list[str], device: int) -> int:
             if (status := os.stat(path)).st_dev == device:
                 return status.st_ino
     return 1
-
-
-def _unescaped(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))

@@ -22,7 +22,8 @@ from cachefs.redis_tier.entry import Entry
 from cachefs.redis_tier.outbox import Outbox
 from cachefs.redis_tier.server import Command
 from cachefs.redis_tier.url import parse_url
-from cachefs.state.board import Board, Count
+from cachefs.state.board import Board
+from cachefs.state.columns import Count
 from cachefs.state.health import Health
 from cachefs.store.record import Codec, DamagedError
 

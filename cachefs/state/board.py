@@ -5,7 +5,6 @@ Whatever several processes write comes in *lanes*, one for each, so no write nee
 
 from __future__ import annotations
 
-import enum
 import os
 import select
 import struct
@@ -13,49 +12,10 @@ from time import monotonic
 
 import numpy as np
 
-from cachefs.state.memory import Arena
+from cachefs.state.columns import BOARD, TRAIL_EVENTS, Count, Flag
+from cachefs.state.memory import allocate
 
 KEEPER_LANE, FEEDER_LANE, FIRST_SERVER_LANE = 0, 1, 2
-
-
-class Count(enum.IntEnum):
-    RAM_OPENS = 0
-    SSD_OPENS = enum.auto()
-    SHARED_OPENS = enum.auto()
-    ORIGIN_OPENS = enum.auto()
-    SSD_BYTES = enum.auto()
-    FED_BYTES = enum.auto()
-    FED_BUT_DROPPED = enum.auto()
-    ORIGIN_BYTES = enum.auto()
-    ORIGIN_CALLS = enum.auto()
-    ORIGIN_WAIT_US = enum.auto()
-    WRITTEN_BYTES = enum.auto()
-    EVICTED_BYTES = enum.auto()
-    SHARED_HITS = enum.auto()
-    SHARED_MISSES = enum.auto()
-    SHARED_READ_BYTES = enum.auto()
-    SHARED_OFFERED_BYTES = enum.auto()
-    SHARED_ERRORS = enum.auto()
-    ORIGIN_ERRORS = enum.auto()
-    CHECKSUM_ERRORS = enum.auto()
-    STORE_ERRORS = enum.auto()
-    INTERNAL_ERRORS = enum.auto()
-
-
-class Flag(enum.IntEnum):
-    LOADED = 0  # the tables hold what the store had
-    IN_METADATA = enum.auto()  # the keeper is inside LMDB's metadata environment
-    METADATA_CRASHED = enum.auto()  # and the last one crashed there
-    MUTATED = enum.auto()  # something was changed through this mount
-    LAST_SEGMENT = enum.auto()
-    FEEDING = enum.auto()  # the node whose pages the feeder is storing
-    TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
-    RESTARTS = enum.auto()
-    PAGES_DROPPED = enum.auto()  # a file that had been fed, however long ago, had to be read
-    LONE_THREAD = enum.auto()  # the thread that opened last
-    LONE_OPENS = enum.auto()  # and how many opens in a row were its own
-    COMPANION_BEATS = enum.auto()  # counts up while the companion keeps up with that thread
-    OTHERS_UNTIL_MS = enum.auto()  # another thread has just made a request, and may make more
 
 
 # `block` is 0 for an open, else the row of a larger file's block that was read.
@@ -63,10 +23,7 @@ EVENT = struct.Struct("<IIIId")
 EVENT_DTYPE = np.dtype(
     [("node", "<u4"), ("block", "<u4"), ("pid", "<u4"), ("uid", "<u4"), ("time", "<f8")]
 )
-TRAIL_EVENTS = 1 << 15  # a second's worth for a busy server
 _TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
-_MOST_WATCHES = 1 << 24
-_PRIMED_AT_ONCE = 64
 
 
 class Bell:
@@ -87,14 +44,11 @@ class Bell:
 
 class Board:
     def __init__(self, lanes: int) -> None:
-        arena = Arena(lanes * (TRAIL_EVENTS * EVENT.size + (1 << 18)) + 5 * _MOST_WATCHES)
-        self.counters = [arena.column("q", len(Count)) for _ in range(lanes)]
-        self.flags = arena.column("q", len(Flag))
-        self.pids = arena.column("q", lanes)
-        self.trails = [arena.column("B", TRAIL_EVENTS * EVENT.size) for _ in range(lanes)]
-        self.trail_ends = [arena.column("q", 1) for _ in range(lanes)]
-        self.watched_folders = arena.column("I", _MOST_WATCHES)  # inotify's number -> entry
-        self.priming = arena.column("I", 2 + _PRIMED_AT_ONCE)  # a count, then entries
+        columns = allocate(BOARD, lanes, {})
+        self.counters, self.flags = columns["counters"], columns["flags"]
+        self.pids = columns["pids"][:lanes]
+        self.trails, self.trail_ends = columns["trails"], columns["trail_ends"]
+        self.watched_folders, self.priming = columns["watched_folders"], columns["priming"]
         self.trail_bell, self.invalidation_bell = Bell(), Bell()
         self.server_bells = [Bell() for _ in range(FIRST_SERVER_LANE, lanes)]
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each

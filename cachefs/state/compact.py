@@ -10,18 +10,25 @@ import stat
 
 import numpy as np
 
-from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, TEXT, Tables
+from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, TEXT
+from cachefs.state.editor import Editor
+from cachefs.state.tables import Tables
 
 _TOLERATED_DEAD_ROWS = 4096
 _TOLERATED_DEAD_SHARE = 0.3
 
 
-def compact(tables: Tables, plans: list[np.ndarray]) -> bool:
+def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
     """Returns whether it was worth doing. `plans` hold entries, and are renumbered in place."""
-    used = tables.used
-    parents, nodes = used(tables.entry_parent, ENTRIES), used(tables.entry_node, ENTRIES)
-    retired = used(tables.node_flags, NODES) & RETIRED != 0
-    entries = ((nodes != 0) & ~retired[nodes]) | (used(tables.entry_pinned, ENTRIES) != 0)
+    columns = editor.lasting_columns()
+
+    def used(name: str) -> np.ndarray:
+        column, kind = columns[name]
+        return column[: tables.counts[kind]]
+
+    parents, nodes = used("entry_parent"), used("entry_node")
+    retired = used("node_flags") & RETIRED != 0
+    entries = ((nodes != 0) & ~retired[nodes]) | (used("entry_pinned") != 0)
     for files in plans:
         entries[files] = True
     entries[[0, ROOT]] = True
@@ -39,32 +46,32 @@ def compact(tables: Tables, plans: list[np.ndarray]) -> bool:
 
     new = {kind: ((np.cumsum(rows) - 1) * rows).astype(np.uint32) for kind, rows in keep.items()}
     is_link = tables.kinds(slice(len(live))) == stat.S_IFLNK
-    data = used(tables.node_data, NODES)
+    data = used("node_data")
     data[~is_link] = new[BLOCKS][data[~is_link]]
-    names = used(tables.entry_name, ENTRIES)
+    names = used("entry_name")
     texts = [(names, np.flatnonzero(entries)[2:]), (data, np.flatnonzero(live & is_link))]
     values = [[tables.text_at(place) for place in column[rows].tolist()] for column, rows in texts]
-    tables.counts[TEXT] = 2
+    editor.set_count(TEXT, 2)
     for (column, rows), strings in zip(texts, values, strict=True):
-        column[rows] = [tables.add_text(string) for string in strings]
+        column[rows] = [editor.add_text(string) for string in strings]
     for column, kind in (
         (parents, ENTRIES),
         (nodes, NODES),
-        (used(tables.node_entry, NODES), ENTRIES),
-        (used(tables.block_node, BLOCKS), NODES),
+        (used("node_entry"), ENTRIES),
+        (used("block_node"), NODES),
         *((files, ENTRIES) for files in plans),
     ):
         column[:] = new[kind][column]
-    for column, kind in tables.lasting_columns().values():
+    for column, kind in columns.values():
         if kind != TEXT:
             kept = column[: len(keep[kind])][keep[kind]]
             column[: len(kept)], column[len(kept) : len(keep[kind])] = kept, 0
     for kind, rows in keep.items():
-        tables.counts[kind] = int(rows.sum())
+        editor.set_count(kind, int(rows.sum()))
     # A hard link's node may have been known by a name that is gone.
-    named = np.flatnonzero(used(tables.entry_node, ENTRIES))
-    owners, primary = used(tables.entry_node, ENTRIES)[named], used(tables.node_entry, NODES)
-    nameless = used(tables.entry_node, ENTRIES)[primary[owners]] != owners
+    named = np.flatnonzero(used("entry_node"))
+    owners, primary = used("entry_node")[named], used("node_entry")
+    nameless = used("entry_node")[primary[owners]] != owners
     primary[owners[nameless]] = named[nameless]
     return True
 

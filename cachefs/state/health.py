@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from cachefs.state.board import Board, Count
+from cachefs.state.board import Board
+from cachefs.state.columns import Count
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +61,10 @@ class Health:
                 "is its share mounted?",
             )
 
-    def unforeseen(self) -> None:
-        """Record the exception being handled as a bug."""
+    def unforeseen(self, error: Exception | None = None) -> None:
+        """Record a bug: `error`, or the exception being handled."""
         self._board.count(Count.INTERNAL_ERRORS)
-        log.exception("internal error")
+        log.error("internal error", exc_info=error or True)
 
     def repeat(self, name: str, step: Callable[[], object]) -> None:
         """Call `step`, which does its own waiting, for ever on a thread of its own."""

@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from cachefs.state.memory import Arena
+from cachefs.state.memory import Column
 
 _LEAST_BUCKETS = 1 << 12
 
 
 class Index:
-    def __init__(self, arena: Arena, rows: int) -> None:
-        self._most_buckets = 1 << (rows - 1).bit_length()
-        self.heads = arena.column("I", self._most_buckets)
-        self.links = arena.column("I", rows)
-        self.mask = arena.column("I", 1)
+    def __init__(self, heads: Column, links: Column, mask: Column) -> None:
+        self._most_buckets = 1 << len(heads).bit_length() - 1
+        self.heads, self.links, self.mask = heads, links, mask
 
-    def first(self, code: int) -> int:
-        return self.heads[code & self.mask[0]]
+    def is_crowded(self, rows: int) -> bool:
+        return self.mask[0] < min(rows, self._most_buckets - 1)
 
     def add(self, code: int, row: int) -> None:
         bucket = code & self.mask[0]

@@ -11,52 +11,51 @@ import time
 
 import numpy as np
 
-from cachefs.state.board import FEEDER_LANE, Flag
-from cachefs.state.memory import Column
+from cachefs.state.board import FEEDER_LANE
+from cachefs.state.columns import ENTRIES, NODES, Flag
 from cachefs.state.mount import MountState
-from cachefs.state.tables import ENTRIES, NODES, Tables
+from cachefs.state.tables import Tables
 
 SHORT_TIMEOUT_S = 1.0  # for names that are absent
 
 _PATIENCE_S = 10.0
 
 
-def unsent(tables: Tables, invalidations: tuple[Column, Column], kind: int) -> list[int]:
+def unsent(tables: Tables, kind: int) -> list[int]:
+    """The ENTRIES or NODES that the kernel has yet to be told to forget."""
+    columns = (
+        (tables.entry_asked, tables.entry_sent)
+        if kind == ENTRIES
+        else (tables.node_asked, tables.node_sent)
+    )
+    asked, sent = (np.asarray(column) for column in columns)
     rows = tables.counts[kind]
-    asked, sent = (np.asarray(column[:rows]) for column in invalidations)
-    return np.flatnonzero(asked != sent).tolist()
+    return np.flatnonzero(asked[:rows] != sent[:rows]).tolist()
 
 
 class Invalidations:
     def __init__(self, state: MountState) -> None:
-        self._tables, self._board = state.tables, state.board
+        self._tables, self._editor, self._board = state.tables, state.editor, state.board
         self._has_notifier = FEEDER_LANE in state.roles
 
-    def entry(self, entry: int) -> None:
-        self._ask(self._tables.entry_invalidations, entry)
-
-    def entries(self, entries: np.ndarray) -> None:
-        asked, sent = map(np.asarray, self._tables.entry_invalidations)
-        with self._tables.lock:
-            counts = asked[entries] + np.uint8(1)
-            asked[entries] = counts + (counts == sent[entries])
+    def entry(self, entries: np.ndarray | int) -> None:
+        self._editor.ask_to_forget(ENTRIES, entries)
         self._board.invalidation_bell.ring()
 
     def node(self, node: int) -> None:
         """Its attributes and its pages."""
-        self._ask(self._tables.node_invalidations, node)
+        self._editor.ask_to_forget(NODES, node)
+        self._board.invalidation_bell.ring()
 
     def wait_until_sent(self) -> None:
-        tables, deadline = self._tables, time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _PATIENCE_S
         while self._has_notifier and time.monotonic() < deadline:
-            entries = unsent(tables, tables.entry_invalidations, ENTRIES)
-            if not entries and not unsent(tables, tables.node_invalidations, NODES):
+            if not unsent(self._tables, ENTRIES) and not unsent(self._tables, NODES):
                 return
             time.sleep(0.002)
 
     def is_pending(self, node: int) -> bool:
-        asked, sent = self._tables.node_invalidations
-        return self._has_notifier and asked[node] != sent[node]
+        return self._has_notifier and self._tables.node_asked[node] != self._tables.node_sent[node]
 
     def wait_for_node(self, node: int) -> None:
         """Not for a request during which the kernel locks the node's pages."""
@@ -68,10 +67,3 @@ class Invalidations:
         """Once the feeder would refuse `node`, wait out a store of its pages that is under way."""
         while self._board.flags[Flag.FEEDING] == node:
             time.sleep(0.0005)
-
-    def _ask(self, invalidations: tuple[Column, Column], row: int) -> None:
-        asked, sent = invalidations
-        with self._tables.lock:
-            count = (asked[row] + 1) & 0xFF
-            asked[row] = count if count != sent[row] else (count + 1) & 0xFF
-        self._board.invalidation_bell.ring()

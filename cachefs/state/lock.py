@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.0001, 0.004
 
@@ -28,3 +33,14 @@ class BriefLock:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+def locked(method: Method) -> Method:
+    """Run a method under its object's `lock`."""
+
+    @functools.wraps(method)
+    def run(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with self.lock:
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, run)

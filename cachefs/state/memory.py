@@ -1,4 +1,4 @@
-"""Columns of shared memory, made before the fork and inherited by every child.
+"""Shared memory, made before the fork and inherited by every child.
 
 A column is sparse: it is as long as it could ever need to be, and only touched pages cost RAM.
 So nothing is ever moved or remapped under a reader in another process.
@@ -9,9 +9,11 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cachefs import linux
+from cachefs.state.columns import FIXED, Declared, Writer
 
 Column = Any  # a memoryview of integers or floats: fast by index, and `np.asarray` shares it
 
@@ -26,13 +28,20 @@ def shared_bytes(count: int) -> mmap.mmap:
         os.close(fd)
 
 
-class Arena:
-    """Hands out zeroed columns from one mapping, which costs one descriptor."""
-
-    def __init__(self, capacity_bytes: int) -> None:
-        self._free = memoryview(shared_bytes(capacity_bytes))
-
-    def column(self, code: Any, rows: int) -> Column:
-        size = struct.calcsize(code) * rows
-        taken, self._free = self._free[:size], self._free[size + -size % mmap.PAGESIZE :]
-        return taken.cast(code)
+def allocate(columns: Sequence[Declared], lanes: int, rows: Mapping[int, int]) -> dict[str, Column]:
+    """Zeroed columns by name, from one mapping. One that each lane has for itself is a list."""
+    wanted = [
+        (column, struct.calcsize(column.code) * column.width * {FIXED: 1, **rows}[column.rows])
+        for column in columns
+        for _ in range(lanes if column.writers == Writer.LANE else 1)
+    ]
+    free = memoryview(shared_bytes(sum(size + mmap.PAGESIZE for _, size in wanted)))
+    made: dict[str, Column] = {}
+    for column, size in wanted:
+        taken: Column = free[:size]
+        free = free[size + -size % mmap.PAGESIZE :]
+        if column.writers == Writer.LANE:
+            made.setdefault(column.name, []).append(taken.cast(column.code))
+        else:
+            made[column.name] = taken.cast(column.code)
+    return made

@@ -13,12 +13,13 @@ import os
 import time
 from collections.abc import Container
 
+from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import ABSENT, Descriptor, Origin
-from cachefs.state.board import KEEPER_LANE
+from cachefs.state.columns import DIRTY, HELD, RETIRED
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, HELD, RETIRED
-from cachefs.tree.tree import Tree, stale
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions
 
 READER = 0
 
@@ -30,25 +31,20 @@ def new_handle(access: int = os.O_RDONLY) -> int:
 
 
 class Handles:
-    def __init__(self, state: MountState, origin: Origin, tree: Tree) -> None:
-        self._tables, self._origin, self._tree = state.tables, origin, tree
+    def __init__(self, state: MountState, origin: Origin, tree: Tree, versions: Versions) -> None:
+        self._tables, self._editor, self._origin = state.tables, state.editor, origin
+        self._tree, self._versions = tree, versions
         self._writers: dict[int, dict[int, Descriptor]] = {}
         self._held: dict[int, Descriptor] = {}
         self._irreplaceable: set[int] = set()  # held nodes that may have no name to be opened by
         self._most_held = state.descriptor_limit // 4
-
-    def count_open(self, node: int, change: int) -> None:
-        opens = self._tables.opens[KEEPER_LANE]
-        with self._tables.lock:
-            opens[node] = (opens[node] + change) & 0xFFFF
 
     def add_writer(self, node: int, file: Descriptor, access: int) -> int:
         """From here on the feeder starts no store of the file's pages."""
         handle = new_handle(access)
         with self._tables.lock:
             self._writers.setdefault(node, {})[handle] = file
-            self._tables.writers[node] += 1
-            self.count_open(node, 1)
+            self._editor.count_writer(node, 1)
         return handle
 
     def remove_writer(self, node: int, handle: int) -> None:
@@ -57,8 +53,7 @@ class Handles:
             file = files.pop(handle, None)
             if not files:
                 self._writers.pop(node, None)
-            self._tables.writers[node] = max(self._tables.writers[node] - 1, 0)
-            self.count_open(node, -1)
+            self._editor.count_writer(node, -1)
         del file  # closes it, outside the lock
 
     def writer(self, node: int, handle: int) -> Descriptor:
@@ -79,7 +74,7 @@ class Handles:
         with acting_as(caller):
             file = self.writer(node, handle)
         tables, attrs = self._tables, self._origin.attrs(file)
-        untouched = not tables.node_flags[node] & DIRTY and self._tree.is_same_version(node, attrs)
+        untouched = not tables.has(node, DIRTY) and self._versions.is_same_version(node, attrs)
         if not (self._origin.is_stable(attrs.ino) or untouched or attrs.size in sizes):
             raise OSError(errno.EIO, "its name may lead to another file by now")
         with tables.lock:
@@ -91,7 +86,7 @@ class Handles:
                 self._held.setdefault(node, file)
                 if must:
                     self._irreplaceable.add(node)
-                self._tables.node_flags[node] |= HELD
+                self._editor.mark(node, HELD)
             self.let_go_if_closed(node)
 
     def let_go(self, node: int) -> None:
@@ -100,7 +95,7 @@ class Handles:
                 return
             self._irreplaceable.discard(node)
             file = self._held.pop(node, None)
-            self._tables.node_flags[node] &= ~HELD
+            self._editor.unmark(node, HELD)
         del file
 
     def let_go_if_closed(self, node: int) -> None:
@@ -119,13 +114,13 @@ class Handles:
 
     def nameless(self, node: int) -> Descriptor | None:
         """The descriptor that keeps an unlinked file alive, as /proc/PID/fd can open it again."""
-        is_unlinked = self._tables.node_flags[node] & RETIRED and not self._tables.attrs(node).nlink
+        is_unlinked = self._tables.has(node, RETIRED) and not self._tables.attrs(node).nlink
         return self._any(node) if is_unlinked else None
 
     def open_by_name(self, node: int, flags: int) -> Descriptor:
         """ESTALE if the name now leads to another file, or none."""
         # A file that is being written is often about to be renamed, so needs no name to be read.
-        is_written = flags == os.O_RDONLY and self._tables.node_flags[node] & DIRTY
+        is_written = flags == os.O_RDONLY and self._tables.has(node, DIRTY)
         if kept := self._any(node) if is_written else self.nameless(node):
             return Descriptor(os.open(kept.path, flags))
         origin, path = self._origin, self._tree.path_of(node)
@@ -134,14 +129,15 @@ class Handles:
             known, attrs = self._tables.attrs(node), origin.attrs(file)
             # No version vouches for a file whose writers' descriptors died with a keeper.
             is_orphan = self._tables.writers[node] and node not in self._writers
-            if self._tree.is_same_file(known, attrs) and (known.ino == attrs.ino or not is_orphan):
+            if self._versions.is_same_file(known, attrs) and (
+                known.ino == attrs.ino or not is_orphan
+            ):
                 return file
         except OSError as error:
             if error.errno not in ABSENT:
                 raise
-        with self._tables.lock:
-            self._tree.doubt(self._tables.node_entry[node])
-        raise stale()
+        self._editor.doubt(self._tables.node_entry[node])
+        raise changed_at_origin()
 
     def _any(self, node: int) -> Descriptor | None:
         return [*self._writers.get(node, {}).values(), self._held.get(node)][0]

@@ -1,95 +1,69 @@
-"""Folders' listings, in the origin's order, valid for as long as the folder's timestamps stand.
-
-A listing is one run of records: inode, cookie, name length and type, then the name, padded to
-eight bytes. That is what the kernel takes, so serving it is a slice, and it needs no `stat` and no
-entry. A cookie is the next record's offset plus a digest of the listing, so that a cookie from
-another listing is refused rather than misread.
-"""
+"""Folders' listings, in the origin's order, valid for as long as the folder's timestamps stand."""
 
 from __future__ import annotations
 
-import array
-import bisect
 import errno
 import io
 import math
 import os
 import stat
 import struct
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_128_digest, xxh32_intdigest
+from xxhash import xxh3_64
 
 from cachefs import linux
 from cachefs.attrs import Attrs
+from cachefs.errors import changed_at_origin
 from cachefs.origin.folder import ABSENT, Origin
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
-from cachefs.tree.tree import Tree, settling_s, stale
+from cachefs.tree.listing_store import (
+    DT_LNK,
+    DT_UNKNOWN,
+    OFFSET_BITS,
+    RECORD,
+    VERSION,
+    Listing,
+    ListingStore,
+)
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import settling_s
 
-RECORD = struct.Struct("<QQII")
-KEY_PREFIX = b"listing/"
-DT_UNKNOWN, DT_DIR, DT_REG, DT_LNK = 0, 4, 8, 10
-
-_VERSION = struct.Struct("<QQqq")  # the folder's inode (0 if unstable), size, mtime and ctime
 _KERNEL_RECORD = struct.Struct("<QqHB")
-_OFFSET_BITS = 40
 _RECHECK_S = 1.5  # a listing follows the origin within 2 s, whatever the ttl
-_MOST_KEPT_BYTES = 16 << 20
-
-
-class Listing:
-    def __init__(self, value: bytes) -> None:
-        self.value = value
-        self.version = _VERSION.unpack_from(value)
-        self._records = memoryview(value)[_VERSION.size :]
-
-    def slice(self, cookie: int, size: int) -> memoryview:
-        """Records from `cookie` on. The last may be cut, which the kernel expects."""
-        offset = cookie & (1 << _OFFSET_BITS) - 1
-        own = RECORD.unpack_from(self._records)[1] if self._records else 0
-        if cookie and (cookie ^ own) >> _OFFSET_BITS:
-            raise stale()
-        return self._records[offset : offset + size]
-
-    def __iter__(self) -> Iterator[tuple[bytes, int, int]]:
-        """Each name, with its inode number and its type."""
-        place = _VERSION.size
-        while place < len(self.value):
-            ino, cookie, length, kind = RECORD.unpack_from(self.value, place)
-            yield self.value[place + RECORD.size : place + RECORD.size + length], ino, kind
-            place = _VERSION.size + (cookie & (1 << _OFFSET_BITS) - 1)
 
 
 class Listings:
     def __init__(
-        self, state: MountState, origin: Origin, tree: Tree, load: Callable[[bytes], bytes | None]
+        self,
+        state: MountState,
+        origin: Origin,
+        tree: Tree,
+        store: ListingStore,
+        locks: NameLocks,
+        invalidations: Invalidations,
     ) -> None:
-        self._tables, self._origin, self._tree, self._load = state.tables, origin, tree, load
+        self._tables, self._editor, self._origin = state.tables, state.editor, origin
+        self._tree, self._store, self._locks = tree, store, locks
+        self._invalidations = invalidations
         self._ttl_s, self._follows_links = state.config.ttl_s, state.config.follow_symlinks
-        self._lock = threading.Lock()
-        self._kept: dict[bytes, Listing] = {}
-        self._kept_bytes = 0
         self._trusted_since: dict[int, float] = {}  # by node
-        # For `lacks`: a listing's version, and the sorted hashes of its names.
-        self._hashes: dict[bytes, tuple[tuple[int, ...], array.array[int]]] = {}
-        self._hashing = threading.Lock()
-        self.unsaved: dict[bytes, bytes] = {}  # for the next checkpoint; empty: delete
 
     def get(self, node: int) -> Listing:
         tree = self._tree
         entry = tree.entry_of(node)
         recent = time.monotonic() - min(_RECHECK_S, self._ttl_s)
         if tree.check(entry, None if self._ttl_s == math.inf else recent) != node:
-            raise stale()
-        with tree.locks.hold(node):
+            raise changed_at_origin()
+        with self._locks.hold(node):
             if (listing := self.cached(node)) and not self._has_expired(node):
                 return listing
             asked_at = time.monotonic()
-            outdated, listing = self._stored(tree.path_of(node)), self._read(node)
+            outdated, listing = self._store.get(tree.path_of(node)), self._read(node)
             self._trusted_since[node] = asked_at
         if outdated:
             self._doubt_the_departed(entry, outdated, listing)
@@ -97,63 +71,35 @@ class Listings:
 
     def cached(self, node: int) -> Listing | None:
         """The listing that fits what is known of the folder, without asking the origin."""
-        listing = self._stored(self._tree.path_of(node))
-        return (
-            listing
-            if listing and listing.version == self._version(self._tables.attrs(node))
-            else None
-        )
+        listing = self._store.get(self._tree.path_of(node))
+        fits = listing and listing.version == self._version(self._tables.attrs(node))
+        return listing if fits else None
 
     def lacks(self, node: int, name: bytes) -> bool:
         """Whether the `cached` listing proves that the folder has no such name."""
-        key, version = self._key(self._tree.path_of(node)), self._version(self._tables.attrs(node))
-        known = self._hashes.get(key)
-        if known is None or known[0] != version:
-            with self._hashing:
-                known = self._hashes.get(key)
-                if known is None or known[0] != version:
-                    known = self._hash_names(node, key)
-        if known is None:
-            return False
-        hashes, digest = known[1], xxh32_intdigest(name)
-        place = bisect.bisect_left(hashes, digest)
-        return place == len(hashes) or hashes[place] != digest
+        version = self._version(self._tables.attrs(node))
+        return self._store.lacks(self._tree.path_of(node), version, name)
+
+    def forget(self, entry: int) -> None:
+        self._store.forget(self._tables.path(entry))
+
+    def forget_below(self, entry: int) -> None:
+        """The folder is about to move, and listings are kept by path."""
+        for folder in self._folders_among(self._tables.below([entry])):
+            self.forget(folder)
+
+    def forget_unproven(self, entries: np.ndarray) -> None:
+        """Have those of these folders listed afresh whose timestamps prove nothing."""
+        for folder in self._folders_among(entries):
+            if self._may_hide_changes(self._tables.entry_node[folder]):
+                self.forget(folder)
 
     def _may_hide_changes(self, node: int) -> bool:
         """On many FUSE origins, such as object stores, a folder's timestamps never move."""
         return not self._origin.is_stable(self._tables.inodes[node])
 
-    def forget(self, path: bytes) -> None:
-        """The folder changed, perhaps too quickly for its timestamps to show it."""
-        key = self._key(path)
-        with self._lock:
-            self._drop(key)
-            self._hashes.pop(key, None)
-            self.unsaved[key] = b""
-
-    def forget_below(self, entry: int) -> None:
-        """The folder is about to move, and listings are kept by path."""
-        for folder in self._folders_among(self._tables.below([entry])):
-            self.forget(self._tables.path(folder))
-
-    def forget_unproven(self, entries: np.ndarray) -> None:
-        """Have those of these folders listed afresh whose timestamps prove nothing."""
-        tables = self._tables
-        for folder in self._folders_among(entries):
-            if self._may_hide_changes(tables.entry_node[folder]):
-                with tables.lock:
-                    self.forget(tables.path(folder))
-                    self._tree.revision += 1
-
-    def saved(self, values: dict[bytes, bytes]) -> None:
-        with self._lock:
-            for key, value in values.items():
-                if self.unsaved.get(key) is value:
-                    del self.unsaved[key]
-
     def _folders_among(self, entries: np.ndarray) -> list[int]:
-        kinds = self._tables.kinds(np.asarray(self._tables.entry_node)[entries])
-        return entries[kinds == stat.S_IFDIR].tolist()
+        return entries[self._tables.kinds(self._tables.nodes_of(entries)) == stat.S_IFDIR].tolist()
 
     def _has_expired(self, node: int) -> bool:
         """The ttl of a listing from an earlier mount runs from its first use."""
@@ -161,55 +107,32 @@ class Listings:
         age_s = now - self._trusted_since.setdefault(node, now)
         return age_s >= self._ttl_s and self._may_hide_changes(node)
 
-    def _hash_names(self, node: int, key: bytes) -> tuple[tuple[int, ...], array.array[int]] | None:
-        listing = self.cached(node)
-        if listing is None:
-            return None
-        hashes = np.fromiter((xxh32_intdigest(name) for name, _, _ in listing), np.uint32)
-        known = listing.version, array.array("I", np.sort(hashes).tobytes())
-        with self._lock:
-            if self._kept.get(key) is listing:  # else it may have been forgotten meanwhile
-                self._hashes[key] = known
-        return known
-
-    def _stored(self, path: bytes) -> Listing | None:
-        key = self._key(path)
-        with self._lock:
-            listing, value = self._kept.get(key), self.unsaved.get(key)
-        if listing is None:
-            value = self._load(key) if value is None else value
-            listing = self._keep(key, Listing(value)) if value else None
-        return listing
-
     def _doubt_the_departed(self, folder: int, old: Listing, new: Listing) -> None:
         """A name that a listing shows to be gone or replaced need not wait for its ttl."""
-        tables, tree = self._tables, self._tree
+        tables = self._tables
         inodes = {name: ino for name, ino, _ in new}
         for name, ino, _ in old:
             if name in inodes and (inodes[name] == ino or not self._origin.is_stable(ino)):
                 continue
             with tables.lock:
                 if tables.entry_node[entry := tables.find(folder, name)]:
-                    tree.doubt(entry)
-                    tree.invalidations.entry(entry)
+                    self._editor.doubt(entry)
+                    self._invalidations.entry(entry)
 
     def _read(self, node: int) -> Listing:
-        tree, attrs, path = self._tree, self._tables.attrs(node), self._tree.path_of(node)
-        settled, header = not settling_s(attrs), _VERSION.pack(*self._version(attrs))
+        attrs, path = self._tables.attrs(node), self._tree.path_of(node)
+        settled, header = not settling_s(attrs), VERSION.pack(*self._version(attrs))
         try:
-            value = self._origin.retrying(lambda: self._encode(path, header))
+            listing = Listing(self._origin.retrying(lambda: self._encode(path, header)))
         except OSError as error:
-            raise OSError(errno.ENOENT, "gone") if error.errno in ABSENT else error from None
-        listing, key = Listing(value), self._key(path)
+            raise changed_at_origin(errno.ENOENT) if error.errno in ABSENT else error from None
         with self._tables.lock:
-            kept = self._kept.get(key)
+            kept = self._store.in_memory(path)
             if settled and self._tables.fresh_until[self._tables.node_entry[node]]:
                 if kept is None or kept.value != listing.value:
-                    self.unsaved[key] = self._keep(key, listing).value
-                    self._hashes.pop(key, None)
-                    tree.revision += 1
+                    self._store.put(path, listing)
             elif kept and kept.version == listing.version:
-                self.forget(path)  # it has expired, and must not pass for this one
+                self._store.forget(path)  # it has expired, and must not pass for this one
         return listing
 
     def _encode(self, path: bytes, header: bytes) -> bytes:
@@ -220,7 +143,7 @@ class Listings:
             device = os.fstat(folder.fd).st_dev
         for chunk in chunks:
             digest.update(chunk)
-        tag = digest.intdigest() >> _OFFSET_BITS + 1 << _OFFSET_BITS
+        tag = digest.intdigest() >> OFFSET_BITS + 1 << OFFSET_BITS
         value.write(header)
         while chunks:
             chunk, place = chunks.popleft(), 0
@@ -237,22 +160,6 @@ class Listings:
                 value.write(RECORD.pack(number, tag | end, len(name), kind) + padded)
         return value.getvalue()
 
-    def _keep(self, key: bytes, listing: Listing) -> Listing:
-        with self._lock:
-            self._drop(key)
-            while self._kept and self._kept_bytes + len(listing.value) > _MOST_KEPT_BYTES:
-                self._drop(next(iter(self._kept)))
-            self._kept[key] = listing
-            self._kept_bytes += len(listing.value)
-        return listing
-
-    def _drop(self, key: bytes) -> None:
-        if listing := self._kept.pop(key, None):
-            self._kept_bytes -= len(listing.value)
-
     def _version(self, attrs: Attrs) -> tuple[int, ...]:
         """Folders that were made together share their timestamps, and may swap places."""
         return attrs.ino if self._origin.is_stable(attrs.ino) else 0, *attrs.version
-
-    def _key(self, path: bytes) -> bytes:
-        return KEY_PREFIX + xxh3_128_digest(path, self._follows_links)

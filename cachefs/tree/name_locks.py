@@ -1,7 +1,7 @@
 """Locks on names and nodes, held across a call to the origin.
 
-Whoever asks the origin about a name holds its claim until the answer is in the tables. So an old
-answer can never overwrite a newer one, or the effect of a write. A thread takes all of its claims
+Whoever asks the origin about a name holds its lock until the answer is in the tables. So an old
+answer can never overwrite a newer one, or the effect of a write. A thread takes all of its locks
 at once and never nests them, which rules out deadlock.
 """
 

@@ -9,8 +9,8 @@ from cachefs.channel import below
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import Origin
 from cachefs.origin.links import MOST_LINKS
+from cachefs.state.columns import ROOT
 from cachefs.state.mount import MountState
-from cachefs.state.tables import ROOT
 from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
 
 MISSING, OUTSIDE = 0, -1  # in place of an entry
@@ -24,7 +24,8 @@ class Paths:
     def __init__(
         self, state: MountState, origin: Origin, tree: Tree, caller: Caller | None = None
     ) -> None:
-        self._tables, self._origin, self._tree = state.tables, origin, tree
+        self._tables, self._editor = state.tables, state.editor
+        self._origin, self._tree = origin, tree
         self._mountpoint = state.config.mountpoint
         self._stranger = None if caller is None or caller.is_owner else caller
         self._searchable: dict[int, bool] = {}
@@ -32,7 +33,7 @@ class Paths:
 
     def register(self, paths: list[bytes]) -> list[int]:
         """An entry for each path, at memory speed: whether it exists is found out later."""
-        tables, folders, entries = self._tables, self._folders, []
+        folders, entries = self._folders, []
         for path in paths:
             folder_path, _, name = path.rpartition(b"/")
             folder = folders.get(folder_path)
@@ -45,8 +46,7 @@ class Paths:
             elif not folder or name == b".." or len(name) > LONGEST_NAME_BYTES:
                 entries.append(MISSING)
             else:
-                with tables.lock:
-                    entries.append(tables.ensure_entry(folder, name))
+                entries.append(self._editor.ensure_entry(folder, name))
         return entries
 
     def resolve(self, entry: int, since: float | None) -> int:
@@ -60,9 +60,7 @@ class Paths:
             node = self._tree.check(entry, since)
             if not stat.S_ISLNK(tables.modes[node]):
                 return entry if node else MISSING
-        with tables.lock:
-            path = tables.path(entry)
-        return self.walk(path, since)
+        return self.walk(tables.path(entry), since)
 
     def walk(self, path: bytes, since: float | None = None) -> int:
         """The entry at `path`, MISSING or OUTSIDE. Leaves no entry behind for a missing name."""
@@ -118,8 +116,7 @@ class Paths:
             if name == b".." or len(name) > LONGEST_NAME_BYTES:
                 return MISSING
             if name not in (b"", b"."):
-                with self._tables.lock:
-                    entry = self._tables.ensure_entry(entry, name)
+                entry = self._editor.ensure_entry(entry, name)
         return entry
 
     def _is_known_folder(self, entry: int) -> bool:
@@ -139,8 +136,7 @@ class Paths:
         tables = self._tables
         if os.geteuid() != 0:  # we cannot act as the caller, so only public folders will do
             return bool(tables.modes[tables.entry_node[entry]] & stat.S_IXOTH)
-        with tables.lock:
-            path = tables.path(entry)
+        path = tables.path(entry)
         try:
             with self._origin.open(path, os.O_PATH) as folder, acting_as(caller):
                 os.close(os.open(".", os.O_PATH, dir_fd=folder.fd))

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.capacity.loads import FILE_BYTES, MIB, du_within, fetched, make_large, read_all, shuffled
-from tests.harness import cachefs, disk_usage, eventually, make_files, patched
+from tests.faults import sabotage
+from tests.harness import cachefs, disk_usage, eventually, make_files
 
 LIMIT = 64 * MIB
 WITHOUT_HOLES = """
@@ -134,7 +135,7 @@ def test_what_the_last_checkpoint_evicts_is_not_missed_after_a_remount(data, mou
     names = [random.Random(number).randbytes(100).hex() for number in range(3000)]
     for name in names:
         (data / name).touch()
-    lazy = patched("import cachefs.tree.checkpoint as c", "c._INTERVAL_S = 3600")
+    lazy = sabotage.constant("checkpoint interval", 3600)
     fast = mount(data, "--size", "2M", command=lazy)
     fast.warm(files)
     stored = fast.status()["cached_files"]

@@ -17,6 +17,7 @@ from cachefs.config import MountConfig
 from tests.cli.command import PROGRAM, cachefs, refusal
 
 HEAVY = {"numpy", "rich", "lmdb", "prometheus_client", "zstandard", "ijson", "redis", "torch"}
+LIGHT = {"cli", "channel", "config", "errors", "printable", "units"}
 
 
 def command(name):
@@ -56,7 +57,9 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "cachefs.cli.options" in imported
-    assert not imported & {*HEAVY, "cachefs.daemon", "cachefs.state", "cachefs.store"}
+    assert not imported & set(HEAVY)
+    packages = {name.split(".")[1] for name in imported if name.startswith("cachefs.")}
+    assert packages <= LIGHT
 
 
 def test_the_defaults_are_those_of_the_configuration():

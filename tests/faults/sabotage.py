@@ -3,20 +3,35 @@
 import errno
 import json
 import os
-import pkgutil
 import resource
 import signal
 import sys
 import time
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[2])
+
+from tests import internals
 
 
 def command(point, action, trigger, after=False, matching=""):
-    """A `command` for `Mount` that does `action` at `point`, "module:Class.function".
+    """A `command` for `Mount` that does `action` at `point`, one of `internals.POINTS`.
 
     It does so while the file `trigger` exists, in calls whose arguments' repr holds `matching`.
     """
     trap = [point, action.__name__, str(trigger), after, matching]
-    return [sys.executable, __file__, json.dumps(trap)]
+    return _command("_set_trap", *trap)
+
+
+def constant(point, value):
+    """A `command` for `Mount` in which the constant at `point` has this value."""
+    return _command("_set_constant", point, value)
+
+
+def _command(setter, point, *arguments):
+    assert point in internals.POINTS, point
+    return [sys.executable, __file__, json.dumps([setter, point, *arguments])]
 
 
 def kill_daemon(trigger):
@@ -52,6 +67,14 @@ def lack_memory_ten_times(trigger):
     lack_memory(trigger)
 
 
+def lack_threads(trigger):
+    raise RuntimeError("can't start new thread")
+
+
+def have_a_bug(trigger):
+    raise KeyError("a bug")
+
+
 def lack_the_call(trigger):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -60,27 +83,30 @@ def lack_support(trigger):
     raise OSError(errno.EOPNOTSUPP, "Operation not supported")
 
 
+def _set_constant(point, value):
+    internals.replace(point, lambda _: value)
+
+
 def _set_trap(point, action, trigger, after, matching):
-    module, _, path = point.partition(":")
-    owner_path, _, name = path.rpartition(".")
-    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
-    original = getattr(owner, name)
+    def trap(original):
+        def trapped(*arguments, **keywords):
+            armed = os.path.exists(trigger) and (not matching or matching in repr(arguments))
+            if armed and not after:
+                globals()[action](trigger)
+            result = original(*arguments, **keywords)
+            if armed and after:
+                globals()[action](trigger)
+            return result
 
-    def trapped(*arguments, **keywords):
-        armed = os.path.exists(trigger) and (not matching or matching in repr(arguments))
-        if armed and not after:
-            globals()[action](trigger)
-        result = original(*arguments, **keywords)
-        if armed and after:
-            globals()[action](trigger)
-        return result
+        return trapped
 
-    setattr(owner, name, trapped)
+    internals.replace(point, trap)
 
 
 if __name__ == "__main__":
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    _set_trap(*json.loads(sys.argv.pop(1)))
+    setter, *settings = json.loads(sys.argv.pop(1))
+    globals()[setter](*settings)
     from cachefs.cli.main import main
 
     main()

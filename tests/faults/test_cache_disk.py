@@ -73,7 +73,7 @@ def test_a_read_only_disk_still_serves_what_it_holds(data, disk, mount):
 
 def test_a_disk_that_cannot_punch_holes_keeps_to_the_size(data, mount):
     files = make_files(data, 240, 100_000)
-    trap = sabotage.command("cachefs.linux:fallocate", sabotage.lack_support, data)
+    trap = sabotage.command("fallocate", sabotage.lack_support, data)
     fast = mount(data, "--size", "12M", command=trap)
     names = list(files)
     for part in range(3):

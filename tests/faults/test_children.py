@@ -73,9 +73,7 @@ def test_open_files_outlive_the_keeper_unless_unlinked_and_uncached(data, mount)
     assert (data / "named").read_bytes() == b"before after"
 
 
-@pytest.mark.parametrize(
-    "point", ["cachefs.hits.hits:Hits.lookup", "cachefs.fs.operations:Operations.lookup"]
-)
+@pytest.mark.parametrize("point", ["look up in a server", "look up in the keeper"])
 def test_a_request_that_kills_every_successor_gets_eio(data, slow, mount, trigger, point):
     files = make_files(data, 1, 1000)
     (name,) = files
@@ -97,7 +95,7 @@ def test_a_change_that_the_keeper_died_in_fails_and_the_mount_tells_the_truth(
     data, mount, trigger, applied
 ):
     (data / "old").write_bytes(b"content")
-    trap = sabotage.command("cachefs.linux:rename", sabotage.kill_process_once, trigger, applied)
+    trap = sabotage.command("rename", sabotage.kill_process_once, trigger, applied)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     assert fast.read("old") == b"content"
@@ -112,8 +110,8 @@ def test_a_change_that_the_keeper_died_in_fails_and_the_mount_tells_the_truth(
 @pytest.mark.parametrize(
     ("point", "matching"),
     [
-        ("cachefs.engines.direct.relay:Relay._reply", f"opcode={abi.WRITE},"),
-        ("cachefs.engines.direct.slots:Slots.ring", ""),
+        ("reply from the keeper", f"opcode={abi.WRITE},"),
+        ("pass a request on", ""),
     ],
     ids=["keeper after its answer", "server after passing it on"],
 )
@@ -150,7 +148,7 @@ def test_a_keeper_that_is_stuck_in_the_origin_is_replaced(data, slow, mount):
 
 def test_a_child_that_cannot_be_forked_now_is_forked_later(data, mount, trigger):
     files = make_files(data, 1, 1000)
-    fast = mount(data, command=sabotage.command("os:fork", sabotage.lack_memory, trigger))
+    fast = mount(data, command=sabotage.command("fork", sabotage.lack_memory, trigger))
     fast.expect_faults = True
     trigger.touch()
     kill(*fast.pids_of("keeper"))
@@ -161,7 +159,7 @@ def test_a_child_that_cannot_be_forked_now_is_forked_later(data, mount, trigger)
 
 def test_a_keeper_that_can_never_start_again_ends_in_errors_not_in_a_hang(data, mount, trigger):
     files = make_files(data, 1, 1000)
-    trap = sabotage.command("cachefs.daemon.keeper:Core.start", sabotage.crash_process, trigger)
+    trap = sabotage.command("start a keeper", sabotage.crash_process, trigger)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     trigger.touch()

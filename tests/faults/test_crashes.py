@@ -12,12 +12,12 @@ from tools.soak.clients import Clients, lister, reader
 from tools.soak.dataset import Dataset
 
 COMMIT_STEPS = [
-    ("cachefs.store.segments:_mapped_at", False),  # a segment has just been made
-    ("cachefs.store.segments:Segments.append", True),
-    ("cachefs.cache.space:Space.store", True),
-    ("cachefs.store.metadata:Metadata._opened", True),
-    ("cachefs.store.metadata:Metadata.commit", True),
-    ("os:replace", False),  # of the label
+    ("make a segment", False),
+    ("append to a segment", True),
+    ("store blocks", True),
+    ("open the metadata", True),
+    ("commit the metadata", True),
+    ("replace the label", False),
 ]
 
 
@@ -44,9 +44,7 @@ def test_a_kill_at_each_step_of_a_commit_keeps_what_was_committed(
 
 def test_a_kill_during_an_eviction_is_not_taken_for_damage(data, mount, trigger):
     files = make_files(data, 20, 50_000, folders=2)
-    trap = sabotage.command(
-        "cachefs.store.segments:Segments.punch", sabotage.kill_daemon, trigger, after=True
-    )
+    trap = sabotage.command("punch holes", sabotage.kill_daemon, trigger, after=True)
     fast = mount(data, command=trap)
     fast.warm(files)
     trigger.touch()

@@ -163,7 +163,7 @@ def test_running_out_of_descriptors_is_not_taken_for_damage(data, files, mount):
 def test_nearly_empty_segments_are_merged_and_a_shortage_only_delays_it(data, mount, trigger):
     files = make_files(data, 256, 30_000)
     kept = dict(list(files.items())[::16])
-    trap = sabotage.command("cachefs.cache.space:Space.store", sabotage.lack_memory, trigger)
+    trap = sabotage.command("store blocks", sabotage.lack_memory, trigger)
     fast = mount(data, "--size", "64M", command=trap)
     assert_reads(fast, files)
     eventually(lambda: fast.status()["cached_files"] == len(files))
@@ -178,7 +178,7 @@ def test_nearly_empty_segments_are_merged_and_a_shortage_only_delays_it(data, mo
 
 
 def test_verify_does_not_take_a_shortage_for_damage(data, files, mount, trigger):
-    point = "cachefs.store.snapshot:verify_array"
+    point = "verify a column"
     fast = mount(data, command=sabotage.command(point, sabotage.lack_memory, trigger))
     fast.warm(files)
     fast.remount()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from cachefs.channel import Channel, pack_paths
-from cachefs.state.tables import ENTRIES
+from cachefs.state.columns import ENTRIES
 from cachefs.store.metadata import Metadata
 from cachefs.store.snapshot import read_manifest
 from tests.faults.checks import assert_reads, origin_bytes_for

@@ -36,10 +36,10 @@ def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigge
     (data / "d/f").write_bytes(b"old")
     (data.parent / "next").write_bytes(b"new")
     trap = sabotage.command(
-        "cachefs.origin.workers:Workers.submit",
+        "queue background work",
         sabotage.kill_process_once,
         trigger,
-        matching="Inotify._check",
+        matching="Rechecks._check",
     )
     fast = mount(data, command=trap)
     fast.expect_faults = True
@@ -52,11 +52,9 @@ def test_a_change_that_a_keeper_died_before_checking_is_seen(data, mount, trigge
     eventually(lambda: fast.read("d/f") == b"new", 5)
 
 
-@pytest.mark.parametrize("point", ["Writing._settle", "Writing.release"])
+@pytest.mark.parametrize("point", ["settle a written file", "close a written file"])
 def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
-    trap = sabotage.command(
-        f"cachefs.fs.writing:{point}", sabotage.kill_process_once, trigger, after=True
-    )
+    trap = sabotage.command(point, sabotage.kill_process_once, trigger, after=True)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     trigger.touch()
@@ -67,9 +65,7 @@ def test_a_close_that_a_keeper_died_in_counts_once(data, mount, trigger, point):
 
 
 def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount, trigger):
-    trap = sabotage.command(
-        "cachefs.control.commands:Commands._answer", sabotage.kill_process_once, trigger
-    )
+    trap = sabotage.command("answer a command", sabotage.kill_process_once, trigger)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     trigger.touch()
@@ -81,7 +77,7 @@ def test_a_status_that_a_keeper_died_in_is_answered_by_its_successor(data, mount
 )
 def test_a_successor_waits_out_a_shortage_but_not_for_ever(data, mount, trigger, shortage, plans):
     files = make_files(data, 20, 10_000)
-    trap = sabotage.command("cachefs.store.snapshot:load_array", shortage, trigger)
+    trap = sabotage.command("load a column", shortage, trigger)
     fast = mount(data, command=trap)
     fast.expect_faults = True
     fast.warm(files)

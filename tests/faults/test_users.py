@@ -161,7 +161,7 @@ def test_a_file_is_not_named_by_a_hard_link_in_a_closed_folder(fast):
 
 
 def test_an_acl_that_is_set_during_a_fetch_holds(mount, trigger):
-    trap = sabotage.command("os:listxattr", sabotage.pause_once, trigger, after=True)
+    trap = sabotage.command("list extended attributes", sabotage.pause_once, trigger, after=True)
     with public_folder() as folder, ThreadPoolExecutor() as pool:
         put(folder / "data", 0o755, owner=0, content=None)
         put(folder / "data/file", 0o644, owner=0)

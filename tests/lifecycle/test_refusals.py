@@ -126,7 +126,7 @@ def test_a_missing_libfuse(data, tmp_path):
 
 
 def test_a_daemon_that_cannot_start(data, tmp_path, engine):
-    trap = sabotage.command("cachefs.daemon.keeper:Core.start", sabotage.lack_memory, data)
+    trap = sabotage.command("start a keeper", sabotage.lack_memory, data)
     arguments = data, tmp_path / "fast", tmp_path / "cache", "see its log"
     refuse(*arguments, "--engine", engine, command=trap)
     assert "Cannot allocate memory" in (tmp_path / "cache/cachefs.log").read_text()
@@ -142,7 +142,7 @@ def test_a_cache_that_there_is_no_room_to_map_is_refused_and_stays_whole(data, m
     fast = mount(data)
     fast.warm(files)
     fast.unmount()
-    cramped = patched("import cachefs.store.metadata as m", "m._LEAST_MAP_BYTES = 1 << 60")
+    cramped = sabotage.constant("least metadata map", 1 << 60)
     refuse(data, fast.path, fast.cache, "could not start", command=cramped)
     assert "Cannot allocate memory" in fast.log()
     assert fast.mount().status()["cached_files"] == len(files)

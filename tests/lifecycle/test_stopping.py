@@ -155,7 +155,7 @@ def test_the_daemon_keeps_nothing_of_its_callers(data, files, tmp_path):
 def test_a_kernel_without_openat2(data, files, mount, tmp_path):
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/000000.bin").write_bytes(b"not in the origin")
-    trap = sabotage.command("cachefs.linux:open_beneath", sabotage.lack_the_call, data)
+    trap = sabotage.command("openat2", sabotage.lack_the_call, data)
     fast = mount(data, "--ttl", "inf", command=trap)
     (fast / "c0/000000.bin").stat()
     (data / "c0").rename(data / "moved")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults import sabotage
 from tests.harness import cachefs, eventually, make_files, patched
 from tests.redis_tier.servers import PATIENT, form_cluster
 from tools.slow_origin import SlowOrigin
@@ -98,7 +99,7 @@ def test_a_name_joins_origins_that_cannot_tell_they_are_one(data, slow, server, 
 
 def test_a_file_too_recent_for_its_timestamps_is_not_shared(data, server, mount):
     files = make_files(data, 3, 1000)
-    coarse = patched("import cachefs.tree.tree as tree", "tree._FINE_TICK_NS = 3600 * 10**9")
+    coarse = sabotage.constant("timestamps' tick", 3600 * 10**9)
     node = mount(data, "--shared", server.url, command=coarse)
     read_all(node, files)
     node.unmount()

@@ -5,7 +5,8 @@ import struct
 import pytest
 
 from cachefs.engines.direct import companion, priming
-from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, Board, Flag
+from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, Board
+from cachefs.state.columns import Flag
 from cachefs.state.tables import Tables
 
 READER, OTHER, FEEDER = 100, 200, 300

@@ -1,16 +1,24 @@
 import random
 import stat
 
+import numpy as np
 import pytest
 
 from cachefs.attrs import Attrs
-from cachefs.state.board import EVENT, TRAIL_EVENTS, Board, TrailReader
-from cachefs.state.tables import ROOT, Tables
+from cachefs.state.board import EVENT, Board, TrailReader
+from cachefs.state.columns import DIRTY, EVENT_BYTES, HELD, ROOT, TABLES, TRAIL_EVENTS, Writer
+from cachefs.state.editor import Editor
+from cachefs.state.tables import Stored, Tables
 
 
 @pytest.fixture
 def tables():
-    made = Tables(block_bytes=4096, lanes=2, rows=1 << 15)
+    return Tables(block_bytes=4096, lanes=2, rows=1 << 15)
+
+
+@pytest.fixture
+def editor(tables):
+    made = Editor(tables)
     made.reset()
     made.reindex()
     return made
@@ -20,61 +28,125 @@ def file_attrs(ino, size=0):
     return Attrs(ino, size, 0, 0, 0, 0, stat.S_IFREG | 0o644, 1, 0, 0, 0)
 
 
-def test_names_agree_with_a_dictionary_through_growth_moves_and_reindexing(tables):
+def test_names_agree_with_a_dictionary_through_growth_moves_and_reindexing(tables, editor):
     rng, model = random.Random(0), {}
-    folders = [tables.ensure_entry(ROOT, b"folder%d" % number) for number in range(20)]
+    folders = [editor.ensure_entry(ROOT, b"folder%d" % number) for number in range(20)]
     for step in range(12_000):
         place = rng.choice(folders), rng.randbytes(rng.randint(1, 3))
         if step % 10 == 9 and place not in model:
             old, entry = model.popitem()
-            tables.place_entry(entry, *place)
+            editor.place_entry(entry, *place)
             model[place] = entry
             assert tables.find(*old) == 0
         else:
-            entry = tables.ensure_entry(*place)
+            entry = editor.ensure_entry(*place)
             assert model.setdefault(place, entry) == entry
     assert len(set(model.values())) == len(model) > 4096
     for _ in range(2):
         assert {place: tables.find(*place) for place in model} == model
         assert tables.find(folders[0], b"absent") == 0
-        tables.reindex()
+        editor.reindex()
 
 
-def test_a_moved_folder_takes_what_is_below_it(tables):
-    old, new = tables.ensure_entry(ROOT, b"old"), tables.ensure_entry(ROOT, b"new")
-    inner = tables.ensure_entry(old, b"inner")
-    leaf = tables.ensure_entry(inner, b"\xff\n")
-    tables.place_entry(inner, new, b"moved")
+def test_a_moved_folder_takes_what_is_below_it(tables, editor):
+    old, new = editor.ensure_entry(ROOT, b"old"), editor.ensure_entry(ROOT, b"new")
+    inner = editor.ensure_entry(old, b"inner")
+    leaf = editor.ensure_entry(inner, b"\xff\n")
+    editor.place_entry(inner, new, b"moved")
     assert tables.path(leaf) == b"new/moved/\xff\n"
     assert tables.below([new]).tolist() == [new, inner, leaf]
     assert tables.below([old]).tolist() == [old]
 
 
-def test_an_inode_leads_to_its_newest_node(tables):
+def test_an_inode_leads_to_its_newest_node(tables, editor):
     newest = {}
     for number in range(10_000):
         ino = (number % 3000) << 20 | 1 << 63
-        newest[ino] = tables.add_node(ROOT, file_attrs(ino))
+        newest[ino] = editor.add_node(ROOT, file_attrs(ino))
     assert {ino: tables.newest_with_inode(ino) for ino in newest} == newest
     assert tables.newest_with_inode(7) == 0
 
 
-def test_a_file_that_grows_gets_rows_that_are_no_other_files(tables):
-    first, second = (tables.add_node(ROOT, file_attrs(ino, 5000)) for ino in (1, 2))
-    old_stamp, _ = tables.ensure_stamp(first), tables.ensure_stamp(second)
-    tables.node_stamp[first] = 0
-    tables.set_attrs(first, file_attrs(1, 9000))
-    assert tables.ensure_stamp(first) != old_stamp
+def test_a_file_that_grows_gets_rows_that_are_no_other_files(tables, editor):
+    first, second = (editor.add_node(ROOT, file_attrs(ino, 5000)) for ino in (1, 2))
+    old_stamp, _ = editor.ensure_stamp(first), editor.ensure_stamp(second)
+    editor.clear_stamp(first)
+    editor.update(first, file_attrs(1, 9000))
+    assert editor.ensure_stamp(first) != old_stamp
     assert len(tables.blocks(first)) == 3
     assert not set(tables.blocks(first)) & set(tables.blocks(second))
 
 
-def test_full_tables_refuse_rather_than_overflow(tables):
+def test_how_much_is_stored_follows_the_blocks(tables, editor):
+    node, empty = (editor.add_node(ROOT, file_attrs(n, size)) for n, size in enumerate([9000, 0]))
+
+    def stored():
+        (how,) = tables.how_stored(np.array([node]))
+        assert tables.is_stored(node) == (how == Stored.WHOLE)
+        return how
+
+    assert stored() == Stored.NOTHING and not tables.is_stored(empty)
+    editor.ensure_stamp(node), editor.ensure_stamp(empty)
+    assert stored() == Stored.NOTHING and tables.is_stored(empty)
+    first, second, third = tables.blocks(node)
+    for row, expected in (second, Stored.PART), (first, Stored.START), (third, Stored.WHOLE):
+        editor.place(1, [(row, 0, 10)])
+        assert stored() == expected
+    editor.reindex()
+    assert stored() == Stored.WHOLE
+    editor.unplace(np.array([first, third]))
+    assert stored() == Stored.PART
+    editor.mark(node, DIRTY)
+    assert stored() == Stored.NOTHING
+
+
+def test_only_the_editor_can_change_the_keepers_columns(tables):
+    for column in TABLES:
+        if column.writers != Writer.LANE:
+            assert getattr(tables, column.name).readonly == (column.writers == Writer.KEEPER)
+        assert not column.lasting or column.writers == Writer.KEEPER
+
+
+def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
+    def saved():
+        columns = editor.lasting_columns().values()
+        return [column[: tables.counts[kind]].tobytes() for column, kind in columns]
+
+    entry = editor.ensure_entry(ROOT, b"f")
+    node = editor.add_node(entry, file_attrs(1, 10))
+    for change, *arguments in [
+        (editor.point, entry, node),
+        (editor.place_entry, entry, ROOT, b"g"),
+        (editor.set_pinned, np.array([entry]), True),
+        (editor.doubt, entry),
+        (editor.trust, entry, 1.0),
+        (editor.doubt_below, ROOT),
+        (editor.update, node, file_attrs(1, 20)),
+        (editor.set_main_name, node, ROOT),
+        (editor.mark, node, DIRTY),
+        (editor.unmark, node, DIRTY),
+        (editor.ensure_stamp, node),
+        (editor.place, 1, [(1, 0, 10)]),
+        (editor.unplace, np.array([1])),
+        (editor.clear_stamp, node),
+        (editor.retire_unless_open, node),
+    ]:
+        before, revision = saved(), editor.revision
+        change(*arguments)
+        assert saved() != before and editor.revision > revision, change
+    editor.trust(ROOT, 2.0)
+    revision = editor.revision
+    editor.mark(node, HELD), editor.count_writer(node, 1), editor.trust(ROOT, 3.0)
+    assert editor.revision == revision
+
+
+def test_full_tables_refuse_rather_than_overflow(tables, editor):
     with pytest.raises(OSError, match="memory"):
-        tables.ensure_stamp(tables.add_node(ROOT, file_attrs(1, 1 << 40)))
+        editor.ensure_stamp(editor.add_node(ROOT, file_attrs(1, 1 << 40)))
 
 
 def test_the_trail_merges_lanes_in_time_and_counts_what_it_lost():
+    assert EVENT.size == EVENT_BYTES
     board = Board(lanes=2)
     reader = TrailReader(board)
 

@@ -7,41 +7,45 @@ import numpy as np
 import pytest
 
 from cachefs.attrs import Attrs
+from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED, ROOT
 from cachefs.state.compact import compact
-from cachefs.state.tables import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, Tables
+from cachefs.state.editor import Editor
+from cachefs.state.tables import Tables
 
 BLOCK_BYTES = 4096
 
 
 def churned(seed, files, dead_share):
     rng, tables = random.Random(seed), Tables(BLOCK_BYTES, 1, 1 << 16)
-    tables.reset()
-    tables.reindex()
+    editor = Editor(tables)
+    editor.reset()
+    editor.reindex()
     folders, entries = [ROOT], []
     for number in range(files):
-        entry = tables.ensure_entry(rng.choice(folders), b"name %d" % number)
+        entry = editor.ensure_entry(rng.choice(folders), b"name %d" % number)
         kind = rng.choices([stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR], [20, 2, 1])[0]
         size = rng.randrange(3 * BLOCK_BYTES)
-        node = tables.add_node(entry, Attrs(number + 9, size, 0, 0, 0, 0, kind, 1, 0, 0, 0))
-        tables.entry_node[entry] = node
+        node = editor.add_node(
+            entry, Attrs(number + 9, size, 0, 0, 0, 0, kind, 1, 0, 0, 0), b"target %d" % number
+        )
+        editor.point(entry, node)
         if kind == stat.S_IFDIR:
             folders.append(entry)
             continue
         entries.append(entry)
-        if kind == stat.S_IFLNK:
-            tables.node_data[node] = tables.add_text(b"target %d" % number)
-        elif rng.random() < 0.8:
-            tables.ensure_stamp(node)
+        if kind == stat.S_IFREG and rng.random() < 0.8:
+            editor.ensure_stamp(node)
             for row in tables.blocks(node):
-                tables.block_segment[row], tables.block_offset[row] = rng.randrange(3), row
+                if segment := rng.randrange(3):
+                    editor.place(segment, [(row, row, 1)])
         if rng.random() < 0.05:  # a hard link, which outlives the first name
-            tables.entry_node[tables.ensure_entry(ROOT, b"link %d" % number)] = node
-            tables.entry_node[entry] = 0
+            editor.point(editor.ensure_entry(ROOT, b"link %d" % number), node)
+            editor.point(entry, 0)
         elif rng.random() < dead_share:
-            tables.entry_node[entry] = 0
-            tables.node_flags[node] = RETIRED
-        tables.entry_pinned[entry] = rng.random() < 0.02
-    return tables, np.array(rng.sample(entries, 50), np.uint32)
+            editor.point(entry, 0)
+            editor.mark(node, RETIRED)
+        editor.set_pinned(entry, rng.random() < 0.02)
+    return tables, editor, np.array(rng.sample(entries, 50), np.uint32)
 
 
 def described(tables):
@@ -63,11 +67,11 @@ def described(tables):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_names_pins_plans_and_blocks_survive(seed):
-    tables, plan = churned(seed, 4000, dead_share=0.7)
+    tables, editor, plan = churned(seed, 4000, dead_share=0.7)
     before, planned = described(tables), [tables.path(entry) for entry in plan]
     rows = sum(tables.counts[kind] for kind in (ENTRIES, NODES, BLOCKS))
-    assert compact(tables, [plan])
-    tables.reindex()
+    assert compact(tables, editor, [plan])
+    editor.reindex()
     assert described(tables) == before
     assert [tables.path(entry) for entry in plan] == planned
     assert sum(tables.counts[kind] for kind in (ENTRIES, NODES, BLOCKS)) < rows / 2
@@ -75,11 +79,11 @@ def test_names_pins_plans_and_blocks_survive(seed):
         assert tables.find(tables.entry_parent[entry], tables.name(entry)) == entry
     for node in range(ROOT, tables.counts[NODES]):
         assert tables.entry_node[tables.node_entry[node]] == node
-    assert not compact(tables, [plan])
+    assert not compact(tables, editor, [plan])
 
 
 def test_few_dead_rows_are_left_alone():
-    tables, plan = churned(0, 4000, dead_share=0.1)
+    tables, editor, plan = churned(0, 4000, dead_share=0.1)
     counts = list(tables.counts)
-    assert not compact(tables, [plan])
+    assert not compact(tables, editor, [plan])
     assert list(tables.counts) == counts

@@ -19,7 +19,8 @@ import os
 import select
 import time
 
-from cachefs.state.board import FEEDER_LANE, Board, Flag
+from cachefs.state.board import FEEDER_LANE, Board
+from cachefs.state.columns import Flag
 
 COMPANION = 0  # the first server to be woken, whenever it is waiting
 

@@ -6,12 +6,14 @@ import os
 import signal
 
 from cachefs.config import MountConfig
-from cachefs.daemon.keeper import Core
+from cachefs.control.commands import Commands
 from cachefs.engines.direct import connection
 from cachefs.engines.direct.feeder import Feeder
 from cachefs.engines.direct.relay import Relay
+from cachefs.engines.direct.requests import Handlers
 from cachefs.engines.direct.server import Server
 from cachefs.engines.direct.slots import Slots
+from cachefs.fs.filesystem import Filesystem
 from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, KEEPER_LANE
 from cachefs.state.mount import MountState
 
@@ -32,8 +34,9 @@ class DirectEngine:
         self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
         self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
 
-    def keep(self, core: Core) -> None:
-        Relay(core, self._slots).start()
+    def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
+        handlers = Handlers(filesystem, commands, state.config.ttl_s)
+        Relay(handlers, self._slots, state.health).start()
         while True:
             signal.pause()
 

@@ -20,11 +20,21 @@ import time
 
 from cachefs.engines.direct import abi
 from cachefs.engines.direct.priming import Primer
-from cachefs.hits.hits import FED, MOST_FED_BYTES, MOST_READ_BYTES, QUEUED, Hits
-from cachefs.state.board import FEEDER_LANE, Count, Flag
+from cachefs.hits.hits import MOST_FED_BYTES, MOST_READ_BYTES, Hits
+from cachefs.state.board import FEEDER_LANE
+from cachefs.state.columns import (
+    BARS_OPEN,
+    ENTRIES,
+    FED,
+    NODES,
+    QUEUED,
+    RETIRED,
+    ROOT,
+    Count,
+    Flag,
+)
 from cachefs.state.invalidations import Invalidations, unsent
 from cachefs.state.mount import MountState
-from cachefs.state.tables import DIRTY, ENTRIES, NODES, RETIRED, ROOT
 from cachefs.store.batch import MOST_READS, ReadBatch
 from cachefs.store.record import Buffer
 
@@ -94,7 +104,7 @@ class Feeder:
             try:
                 # An open file may be written, and its reads lock pages. A store that waits for a
                 # page cannot be killed, and would keep a dead daemon's callers hanging.
-                taken = tables.open_count(node) or tables.node_flags[node] & (DIRTY | RETIRED)
+                taken = tables.open_count(node) or tables.node_flags[node] & BARS_OPEN
                 outdated = tables.node_stamp[node] != stamp or tables.fed[node] != QUEUED
                 if not parts or taken or outdated:
                     return
@@ -116,12 +126,12 @@ class Feeder:
     def _send_invalidations(self) -> None:
         tables = self._tables
         kinds = (
-            (tables.entry_invalidations, ENTRIES, self._forget_entry),
-            (tables.node_invalidations, NODES, self._forget_node),
+            (tables.entry_asked, tables.entry_sent, ENTRIES, self._forget_entry),
+            (tables.node_asked, tables.node_sent, NODES, self._forget_node),
         )
         while True:
-            for (asked, sent), kind, forget in kinds:
-                for row in unsent(tables, (asked, sent), kind):
+            for asked, sent, kind, forget in kinds:
+                for row in unsent(tables, kind):
                     count = asked[row]
                     with contextlib.suppress(OSError):  # the kernel does not know it
                         forget(row)
@@ -138,14 +148,14 @@ class Feeder:
         name, parent = tables.name(entry), tables.entry_node[tables.entry_parent[entry]]
         # Dropping a folder's name would break getcwd for those inside it, and mounts on it.
         node = tables.entry_node[entry]
-        lives_on = stat.S_ISDIR(tables.modes[node]) and not tables.node_flags[node] & RETIRED
+        lives_on = stat.S_ISDIR(tables.modes[node]) and not tables.has(node, RETIRED)
         header = abi.INVAL_ENTRY_OUT.pack(parent, len(name), abi.EXPIRE_ONLY if lives_on else 0)
         self._notify(abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
 
     def _forget_node(self, node: int) -> None:
         self._invalidations.wait_for_feeder(node)
         # A retired node's pages are the old bytes that its open files are entitled to.
-        first_byte = -1 if self._tables.node_flags[node] & RETIRED else 0
+        first_byte = -1 if self._tables.has(node, RETIRED) else 0
         self._notify(abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0))
 
     def _notify(self, code: int, *parts: Buffer) -> None:

@@ -19,7 +19,7 @@ from cachefs.engines.direct import abi
 from cachefs.hits.hits import Hits
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Tables
-from cachefs.tree.listings import RECORD
+from cachefs.tree.listing_store import RECORD
 
 _LEAST_WORTHWHILE_FILES = 4  # opening, reading and closing the folder are three requests
 _LEAST_VALID_S = 2.0  # the reader comes this long after the feeder, at most

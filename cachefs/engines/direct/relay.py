@@ -13,10 +13,10 @@ import signal
 import threading
 import time
 
-from cachefs.daemon.keeper import Core
 from cachefs.engines.direct import abi
 from cachefs.engines.direct.requests import MUTATIONS, Handlers, Request
 from cachefs.engines.direct.slots import FREE, MOST_ATTEMPTS, NUMBER, QUEUED, STARTED, Slots
+from cachefs.state.health import Health
 from cachefs.store.record import Buffer
 
 _MOST_IDLE_THREADS = 32
@@ -31,8 +31,8 @@ _POLL_S = 0.02
 
 
 class Relay:
-    def __init__(self, core: Core, slots: Slots) -> None:
-        self._core, self._slots, self._handlers = core, slots, Handlers(core)
+    def __init__(self, handlers: Handlers, slots: Slots, health: Health) -> None:
+        self._handlers, self._slots, self._health = handlers, slots, health
         self._lock = threading.Lock()
         self._idle = 0
         self._running: dict[int, tuple[int, Request]] = {}  # by unique
@@ -67,7 +67,7 @@ class Relay:
         elif request.opcode == abi.IOCTL:
             self._reply(slot, request, errno.ECONNRESET)
         else:
-            self._core.filesystem.recover(request.node, request.names())
+            self._handlers.recover(request)
             self._reply(slot, request, errno.EIO)
         slots.states[slot] = FREE
 
@@ -120,7 +120,7 @@ class Relay:
                 slot, request, errno.EOPNOTSUPP if unsupported else error.errno or errno.EIO
             )
         except Exception:
-            self._core.health.unforeseen()
+            self._health.unforeseen()
             self._reply(slot, request, errno.EIO)
         finally:
             del self._running[request.unique]

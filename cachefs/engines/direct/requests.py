@@ -1,4 +1,4 @@
-"""Decodes the requests that reach the keeper, calls the core, and encodes its answers."""
+"""Decodes the requests that reach the keeper, calls the filesystem, and encodes its answers."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cachefs import channel
-from cachefs.daemon.keeper import Core
+from cachefs.control.commands import Commands
 from cachefs.engines.direct import abi
+from cachefs.errors import changed_at_origin
+from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.writing import UTIME_NOW, Edit
 from cachefs.origin.caller import Caller
 from cachefs.state.invalidations import SHORT_TIMEOUT_S
 from cachefs.store.record import Buffer
 from cachefs.tree.handles import READER
-from cachefs.tree.listings import RECORD
-from cachefs.tree.tree import stale
+from cachefs.tree.listing_store import RECORD
 
 # Those that must not be applied twice. The others are repeated after a keeper's death.
 MUTATIONS = frozenset(
@@ -60,10 +61,10 @@ class Request(NamedTuple):
 
 
 class Handlers:
-    def __init__(self, core: Core) -> None:
-        self._core, self._files = core, core.filesystem
-        self._namespace, self._writing = core.namespace, core.writing
-        self._absent = abi.absent_out(min(SHORT_TIMEOUT_S, core.state.config.ttl_s))
+    def __init__(self, filesystem: Filesystem, commands: Commands, ttl_s: float) -> None:
+        self._files, self._reading, self._writing, self._namespace = filesystem
+        self._commands = commands
+        self._absent = abi.absent_out(min(SHORT_TIMEOUT_S, ttl_s))
         self._by_opcode: dict[int, Callable[[Request], Buffer | None]] = {
             getattr(abi, name[len("_on_") :].upper()): getattr(self, name)
             for name in dir(self)
@@ -85,10 +86,13 @@ class Handlers:
             node = request.node if request.opcode == abi.OPEN else abi.U64.unpack_from(answer)[0]
             self._files.release(node, abi.OPEN_OUT.unpack(answer[-abi.OPEN_OUT.size :])[0])
 
+    def recover(self, request: Request) -> None:
+        self._files.recover(request.node, request.names())
+
     def _entry(self, entry: int) -> bytes:
         found = self._files.found(entry)
         if found is None:
-            raise stale()
+            raise changed_at_origin()
         return abi.entry_out(found)
 
     def _opened(self, node: int, handle: int) -> bytes:
@@ -131,7 +135,7 @@ class Handlers:
 
     def _on_read(self, r: Request) -> bytes:
         _, offset, size = abi.READ_IN.unpack_from(r.body)
-        return self._core.reading.read(r.node, offset, size)
+        return self._reading.read(r.node, offset, size)
 
     def _on_write(self, r: Request) -> bytes:
         handle, offset, *_ = abi.WRITE_IN.unpack_from(r.body)
@@ -177,13 +181,14 @@ class Handlers:
 
     def _on_releasedir(self, r: Request) -> None:
         self._files.releasedir(r.handle)
+        self._commands.end_session(r.handle)
 
     def _on_ioctl(self, r: Request) -> bytes:
         handle, _, number, *_ = abi.IOCTL_IN.unpack_from(r.body)
         if number != channel.IOCTL_NUMBER:
             raise OSError(errno.ENOTTY, "not a command")
         frame = r.body[abi.IOCTL_IN.size :].tobytes()
-        return abi.IOCTL_OUT.pack() + self._core.commands.frame(handle, r.caller, frame)
+        return abi.IOCTL_OUT.pack() + self._commands.frame(handle, r.caller, frame)
 
     def _on_mkdir(self, r: Request) -> bytes:
         mode, umask = abi.U32_PAIR.unpack_from(r.body)
@@ -214,7 +219,7 @@ class Handlers:
     _on_rename2 = _on_rename
 
     def _on_statfs(self, r: Request) -> bytes:
-        s = self._core.origin.statfs()
+        s = self._files.statfs()
         counts = s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree
         return abi.STATFS_OUT.pack(*counts, s.f_bsize, s.f_namemax, s.f_frsize)
 

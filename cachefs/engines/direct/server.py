@@ -25,9 +25,9 @@ from cachefs.engines.direct.slots import (
     Slots,
 )
 from cachefs.hits.hits import Hits
-from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, Count, Flag
+from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE
+from cachefs.state.columns import NO_XATTRS, Count, Flag
 from cachefs.state.mount import MountState
-from cachefs.state.tables import NO_XATTRS
 
 log = logging.getLogger(__name__)
 
@@ -97,10 +97,9 @@ class Server:
                 body, code = b"", -errno.ENOTTY
         elif opcode == OPEN:
             access = request[_BODY] & os.O_ACCMODE
-            if access == os.O_RDONLY and hits.open(node):
+            if hits.open(node, access, pid, uid):
                 body = _OPENED
-            if access != os.O_WRONLY:  # only now: a hit that is noted but not open may be evicted
-                hits.note(node, 0, pid, uid)
+            if access != os.O_WRONLY:
                 companion.note_open(self._board, pid)
         elif opcode == RELEASE:
             if not abi.U64.unpack_from(request, _BODY)[0] and hits.release(node):

@@ -1,35 +1,35 @@
 """Sees changes made to the origin from this machine, through inotify on each known folder.
 
-An event is only a reason to ask the origin now; `Tree.observe` decides what it means. The inotify
-descriptor and its table belong to the supervisor, so the watches outlive a keeper.
+An event withdraws trust, and is only a reason to ask the origin now, which `fs/rechecks.py` does.
+The inotify descriptor and its table belong to the supervisor, so the watches outlive a keeper.
 """
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
-import functools
 import os
+import queue
 import select
 import stat
 import struct
 import termios
 import threading
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from cachefs import linux
-from cachefs.fs.writing import Writing
 from cachefs.origin.folder import Descriptor
-from cachefs.origin.workers import Task, Workers
-from cachefs.state.board import Flag
+from cachefs.state.columns import ENTRIES, ROOT, UNSURE, Flag
 from cachefs.state.health import Health
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
-from cachefs.state.tables import ENTRIES, ROOT, UNSURE
-from cachefs.tree.listings import Listings
-from cachefs.tree.tree import Tree
+from cachefs.tree.echoes import Echoes
+from cachefs.tree.listing_store import ListingStore
+from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.versions import Versions
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _ARRIVED, _LEFT = 0x80 | 0x100, 0x40 | 0x200  # moved to or created; moved from or deleted
@@ -40,32 +40,45 @@ _SIZE = struct.Struct("i")
 _GATHER_S = 0.05  # a file that is being written reports every write
 
 
+class Report(NamedTuple):
+    """What a batch of events leaves to be asked of the origin."""
+
+    at: float  # an answer that was on its way by then may predate the events
+    suspects: set[int]  # entries
+    unseen: list[tuple[int, int]]  # entries and nodes whose bytes may have changed with no sign
+
+
 class Inotify:
+    """Does nothing where the mount has no inotify descriptor, as with --ttl inf."""
+
     def __init__(
         self,
         state: MountState,
-        tree: Tree,
-        listings: Listings,
-        writing: Writing,
-        workers: Workers,
+        versions: Versions,
+        listings: ListingStore,
+        locks: NameLocks,
+        echoes: Echoes,
+        invalidations: Invalidations,
         health: Health,
     ) -> None:
-        assert state.inotify_fd is not None
         self._fd, self._folders = state.inotify_fd, state.board.watched_folders
-        self._tables, self._tree, self._listings = state.tables, tree, listings
-        self._writing, self._workers, self._health = writing, workers, health
+        self._tables, self._editor = state.tables, state.editor
+        self._versions, self._listings, self._locks = versions, listings, locks
+        self._echoes, self._invalidations, self._health = echoes, invalidations, health
         # Links can lead several entries to one folder, which has one watch.
         self._aliases: dict[int, set[int]] = {}
         self._taking = threading.Lock()
+        self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._poll = select.poll()
-        self._poll.register(self._fd, select.POLLIN)
-        self._comparing: dict[int, bool] = {}  # by node: whether it must be done once more
-        tree.take_reports = self.take_queued
-        if state.board.flags[Flag.LOADED]:
-            self._resume()
+        if self._fd is not None:
+            self._poll.register(self._fd, select.POLLIN)
+            if state.board.flags[Flag.LOADED]:
+                self._resume()
 
     def watch(self, entry: int, folder: Descriptor) -> bool:
         """True if the folder was not being watched until now."""
+        if self._fd is None:
+            return False
         try:
             number = linux.inotify_add_watch(
                 self._fd, folder.path, _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMES
@@ -92,6 +105,8 @@ class Inotify:
 
     def take_queued(self) -> None:
         """Any thread may call. Afterwards every earlier event has had its effect on the tables."""
+        if self._fd is None:
+            return
         with self._taking:
             (size,) = _SIZE.unpack(fcntl.ioctl(self._fd, termios.FIONREAD, bytes(_SIZE.size)))
             if not size:
@@ -104,13 +119,9 @@ class Inotify:
                 for (folder, name), mask in events.items():
                     suspects |= self._suspects(folder, name, mask)
                 for entry in suspects:
-                    self._tree.doubt(entry)
+                    self._editor.doubt(entry)
                 unseen = [found for item in events.items() if (found := self._unseen(*item))]
-        # An answer that is on its way from the origin may predate the event.
-        now = time.monotonic()
-        tasks: list[Task] = [functools.partial(self._check, entry, now) for entry in suspects]
-        tasks += [functools.partial(self._compare, entry, node, now) for entry, node in unseen]
-        self._workers.submit(tasks, urgent=True)
+        self.reports.put(Report(time.monotonic(), suspects, unseen))
 
     def _parse(self, data: bytes) -> tuple[dict[tuple[int, bytes], int], bool]:
         """What happened to each name of each folder, and whether events were lost."""
@@ -136,14 +147,14 @@ class Inotify:
         entry = tables.find(folder, name) if name else folder
         node = tables.entry_node[entry]
         suspects = {entry} if node else set()
-        if not node and (folder, name) in self._tree.locks:  # it is about to become known
-            suspects.add(tables.ensure_entry(folder, name))
+        if not node and (folder, name) in self._locks:  # it is about to become known
+            suspects.add(self._editor.ensure_entry(folder, name))
         if mask & _NAMES and tables.entry_node[folder]:
             suspects.add(folder)
             self._listings.forget(tables.path(folder))
-        if mask & _MODIFY and node and not self._writing.is_own_echo(node):
+        if mask & _MODIFY and node and node not in self._echoes.changed:
             # A long write moves the timestamps as it begins, and reports as it ends.
-            self._tree.outdate(node)
+            self._versions.outdate(node)
         return suspects
 
     def _unseen(self, place: tuple[int, bytes], mask: int) -> tuple[int, int] | None:
@@ -156,48 +167,22 @@ class Inotify:
         node = tables.entry_node[entry := tables.find(*place)]
         if mask & _MODIFY or not stat.S_ISREG(tables.modes[node]):
             return None
-        closed = mask & _CLOSE_WRITE and not self._writing.was_just_closed(node)
+        closed = mask & _CLOSE_WRITE and node not in self._echoes.closed
         return (entry, node) if closed or mask & _ARRIVED else None
-
-    def _compare(self, entry: int, node: int, since: float) -> None:
-        tables, tree = self._tables, self._tree
-        with contextlib.suppress(OSError):  # `_check` meets it too
-            if tree.check(entry, since) != node:
-                return
-        with tables.lock:
-            if tables.writers[node] or self._writing.is_own_echo(node):
-                return
-            self._comparing[node] = under_way = node in self._comparing
-        while not under_way:
-            try:
-                tree.compare(node)
-            except OSError:
-                with tables.lock:
-                    tree.outdate(node)
-            with tables.lock:
-                if not self._comparing.pop(node):
-                    return
-                self._comparing[node] = False
 
     def _doubt_everything(self) -> None:
         """Events were lost. Each name is checked at its next use, which the kernel must report."""
         known = self._tables.used(self._tables.entry_node, ENTRIES) != 0
-        self._tree.doubt_below(ROOT)
-        self._tree.invalidations.node(ROOT)
+        self._editor.doubt_below(ROOT)
+        self._invalidations.node(ROOT)
         self._have_forgotten(known)
 
     def _resume(self) -> None:
         """The checks that the last keeper had queued died with it, but its doubts remain."""
         tables = self._tables
         nodes = tables.used(tables.entry_node, ENTRIES)
-        self._have_forgotten((nodes != 0) & (np.asarray(tables.node_flags)[nodes] & UNSURE != 0))
+        self._have_forgotten((nodes != 0) & tables.have(nodes, UNSURE))
 
     def _have_forgotten(self, chosen: np.ndarray) -> None:
         chosen[ROOT] = False  # it has no name
-        self._tree.invalidations.entries(np.flatnonzero(chosen))
-
-    def _check(self, entry: int, since: float) -> None:
-        try:
-            self._tree.check(entry, since)
-        except OSError:  # it stays in doubt; have the kernel ask again too
-            self._tree.invalidations.entry(entry)
+        self._invalidations.entry(np.flatnonzero(chosen))

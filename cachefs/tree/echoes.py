@@ -1,0 +1,32 @@
+"""Remembers this mount's own recent changes, which inotify reports like anybody else's."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+# How long a busy machine may take to report our own change through inotify. Another's change in
+# that time still shows by its timestamps, whereas ours taken for another's would fail its readers.
+_ECHO_S = 5.0
+_MOST_NODES = 4096
+
+
+class RecentNodes:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._noted_at: dict[int, float] = {}  # oldest first
+
+    def add(self, node: int) -> None:
+        with self._lock:
+            self._noted_at.pop(node, None)
+            self._noted_at[node] = time.monotonic()
+            if len(self._noted_at) > _MOST_NODES:
+                del self._noted_at[next(iter(self._noted_at))]
+
+    def __contains__(self, node: int) -> bool:
+        return time.monotonic() - self._noted_at.get(node, 0) < _ECHO_S
+
+
+class Echoes:
+    def __init__(self) -> None:
+        self.changed, self.closed = RecentNodes(), RecentNodes()
