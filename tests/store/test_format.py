@@ -12,7 +12,7 @@ import zstandard
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest, xxh32_intdigest
 
 from cachefs.attrs import ATTRS, Attrs
-from cachefs.state import tables
+from cachefs.state import columns
 from cachefs.store.environment import open_environment
 from cachefs.store.label import FORMAT, Label, write_label
 from cachefs.store.record import Codec
@@ -69,7 +69,14 @@ def test_the_bytes_of_a_record_of_attributes_and_of_a_label(tmp_path):
         == "030000001d8c2a6384ac568a616263"
     )
     assert ATTRS.pack(*Attrs(*range(1, 12))) == struct.pack("<6Q6I", *range(1, 12), 0)
-    flags = tables.RETIRED, tables.DIRTY, tables.RACY, tables.NO_XATTRS, tables.HELD, tables.UNSURE
+    flags = (
+        columns.RETIRED,
+        columns.DIRTY,
+        columns.RACY,
+        columns.NO_XATTRS,
+        columns.HELD,
+        columns.UNSURE,
+    )
     assert flags == (1, 2, 4, 8, 16, 32)
     write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False))
     assert json.loads((tmp_path / "cachefs.json").read_text()) == {
