@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Usage:
         self.lock = threading.RLock()
         self.follower = Follower()
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
+        # Told, under the lock, of each batch of opens and of which a plan predicted.
+        self.on_opens: Callable[[np.ndarray, np.ndarray], None] = lambda opens, predicted: None
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
         self._pinned_bytes = 0  # as of the last ranking
@@ -62,6 +65,7 @@ class Usage:
             entries = np.asarray(tables.node_entry)[nodes].tolist()
             predicted = np.full(len(events), self.follower.stray_share < 0.5)
             predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
+            self.on_opens(opens, predicted[is_open])
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
             # A small file's open stands for its read, which the page cache may hide from us.
