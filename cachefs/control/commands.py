@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import functools
-import itertools
 import os
 import stat
 import threading
@@ -91,8 +90,6 @@ class Commands:
         self._sessions: dict[int, _Session] = {}
         self._fills: dict[Plan, Warming] = {}
         self._lock = threading.Lock()
-        taken = max((plan.number for plan in usage.follower.plans), default=0)
-        self._plan_numbers = itertools.count(taken + 1)
         self._handlers: dict[str, Callable[[_Session, Caller, Fields, bytes], Reply]] = {
             "status": lambda session, caller, fields, blob: status.report(caller),
             "whoami": lambda session, caller, fields, blob: {"pid": caller.pid},
@@ -176,7 +173,7 @@ class Commands:
         group = fields.get("group")
         name, group = str(fields["name"])[:4096], None if group is None else str(group)[:4096]
         plan, paths = (
-            Plan(next(self._plan_numbers), name, group, caller.uid),
+            Plan(self._usage.follower.take_number(), name, group, caller.uid),
             self._paths_for(caller),
         )
         plan.paused = bool(fields.get("fill", True))  # the fill sees to its head

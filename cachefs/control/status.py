@@ -91,6 +91,7 @@ class Status:
             "written_bytes": board.total(Count.WRITTEN_BYTES),
             "evicted_bytes": board.total(Count.EVICTED_BYTES),
             "look_ahead": look_ahead,
+            "predicted_share": usage.follower.predicted_share,
             "plans": plans,
             "bottleneck": self._bottleneck.report(now),
             "shared": self._shared.status() if self._shared else None,

@@ -55,8 +55,7 @@ class Keeper:
         shared = _shared_tier(state, origin)
 
         usage = Usage(state)
-        for plan in plans:
-            usage.follower.add(plan, time.monotonic())
+        usage.follower.restore(plans, time.monotonic())
         space = Space(state, usage)
         cache = BlockCache(state, space, usage, health)
 

@@ -9,6 +9,7 @@ wrong guess, a restart or a repeated epoch heals within a few opens. The caller 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +43,8 @@ class Follower:
         self.plans: list[Plan] = []  # oldest first
         self._opens = self._strays = 0  # all opens; those that no plan predicted
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
+        self._lately_opens = self._lately_predicted = 0.0  # the same, whatever came and went
+        self._numbers = itertools.count(1)
         self._readers: dict[int, _Reader] = {}
         self._latest = _Reader()
         self._first_files: set[int] = set()  # of the plans that wait
@@ -51,6 +54,21 @@ class Follower:
     def stray_share(self) -> float:
         """Of recent opens, those that no plan predicted."""
         return 1 - self.recent_predicted / self.recent_opens if self.recent_opens else 0.0
+
+    @property
+    def predicted_share(self) -> float | None:
+        """Of the last few hundred opens, even if their plans have ended; None before any."""
+        return self._lately_predicted / self._lately_opens if self._lately_opens else None
+
+    def take_number(self) -> int:
+        """For a new plan. Any thread may call, at any time."""
+        return next(self._numbers)
+
+    def restore(self, plans: list[Plan], now: float) -> None:
+        """Those of an earlier keeper, before any other."""
+        self._numbers = itertools.count(max((plan.number for plan in plans), default=0) + 1)
+        for plan in plans:
+            self.add(plan, now)
 
     def add(self, plan: Plan, now: float) -> None:
         self.plans.append(plan)
@@ -105,6 +123,8 @@ class Follower:
         self._strays += len(files) - predicted
         self.recent_opens = self.recent_opens * fade + len(files)
         self.recent_predicted = self.recent_predicted * fade + predicted
+        self._lately_opens = self._lately_opens * fade + len(files)
+        self._lately_predicted = self._lately_predicted * fade + predicted
         self._place_plans(now)
         return verdicts
 
