@@ -1,5 +1,7 @@
 """The slow origin behaves like a folder, counts what it is asked, and fails when told to."""
 
+import contextlib
+import ctypes
 import errno
 import json
 import mmap
@@ -7,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -222,3 +225,103 @@ print(os.listdir("slow"))
 def test_a_user_mounts_through_fusermount():
     command = ["unshare", "--mount", sys.executable, "-c", AS_A_USER]
     assert subprocess.check_output(command, cwd=CHECKOUT, timeout=30) == b"through\n[]\n"
+
+
+@pytest.fixture
+def quirky(backing, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield (
+            lambda quirk, timeout_s=0: (
+                stack.enter_context(
+                    SlowOrigin(
+                        backing, tmp_path / quirk, 0, attr_timeout_s=timeout_s, quirks=[quirk]
+                    )
+                ).path
+            )
+        )
+
+
+def ask_the_server(path):
+    subprocess.run(["stat", "--cached=never", path], check=True, capture_output=True)
+
+
+def test_remembered_attributes_answer_stat_but_not_open_or_a_forced_statx(quirky, backing):
+    file = quirky("name_cache", 60) / "d/0"
+    for size, revalidate in (1, ask_the_server), (2, lambda path: path.open().close()):
+        before = file.stat().st_size
+        os.truncate(backing / "d/0", size)
+        assert file.stat().st_size == before
+        revalidate(file)
+        assert file.stat().st_size == size
+
+
+@pytest.mark.parametrize("revalidate", [ask_the_server, os.listdir])
+def test_names_are_remembered_until_their_folder_is_seen_to_change(quirky, backing, revalidate):
+    folder = quirky("name_cache", 60) / "d"
+    assert ((folder / "0").exists(), (folder / "new").exists()) == (True, False)
+    time.sleep(0.02)
+    (backing / "d/0").rename(backing / "d/new")
+    assert ((folder / "0").exists(), (folder / "new").exists()) == (True, False)
+    revalidate(folder)
+    assert ((folder / "0").exists(), (folder / "new").exists()) == (False, True)
+
+
+def test_subvolumes_repeat_inode_numbers(quirky, backing):
+    root = quirky("subvolumes")
+    for name in "a.subvolume", "b.subvolume":
+        (backing / name).mkdir()
+        (backing / name / "f").write_text(name)
+        assert [entry.inode() for entry in os.scandir(root / name)] == [257]
+        assert (root / name / "f").read_text() == name
+    assert os.path.samefile(root / "a.subvolume/f", root / "b.subvolume/f")
+
+
+def test_unknown_types(quirky):
+    listing = os.open(quirky("unknown_types") / "d", os.O_RDONLY)
+    record = ctypes.create_string_buffer(4096)
+    assert ctypes.CDLL(None).getdents64(listing, record, len(record)) > 0
+    os.close(listing)
+    assert record.raw[18] == 0  # the d_type of "."
+
+
+def test_root_squash(quirky, backing):
+    root = quirky("root_squash")
+    (backing / "d/0").chmod(0o600)
+    (backing / "d").chmod(0o777)
+    with pytest.raises(PermissionError):
+        (root / "d/0").read_bytes()
+    (root / "d/new").touch()
+    assert (backing / "d/new").stat().st_uid == 65534
+
+
+def test_late_mtime(quirky):
+    file = quirky("late_mtime") / "new"
+    with file.open("wb", 0) as writer:
+        writer.write(b"x")
+        times = {os.fstat(writer.fileno()).st_mtime_ns}
+    for pause_s in 0.1, 1.1:
+        time.sleep(pause_s)
+        times.add(file.stat().st_mtime_ns)
+    assert len(times) == 3
+
+
+def test_ignore_case(quirky, backing):
+    root = quirky("ignore_case")
+    (root / "D/Labels.txt").write_text("old")
+    (root / "d/temporary").write_text("new")
+    (root / "d/TEMPORARY").rename(root / "d/LABELS.TXT")
+    assert (root / "d/labels.txt").read_text() == (backing / "d/Labels.txt").read_text() == "new"
+
+
+def test_uploads_need_o_trunc_and_end_at_their_own_processs_close(quirky):
+    file = quirky("uploads") / "d/0"
+    with pytest.raises(PermissionError):
+        os.open(file, os.O_WRONLY)
+    with file.open("wb", 0) as writer:
+        writer.write(b"a")
+        subprocess.run(["true"], stdout=writer, check=True)
+        writer.write(b"b")
+        os.close(os.dup(writer.fileno()))
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            writer.write(b"c")
+    assert file.read_bytes() == b"ab"

@@ -9,6 +9,7 @@ from contextlib import suppress
 import click
 
 from tools.slow_origin import SlowOrigin
+from tools.slow_origin.quirks import QUIRKS
 
 _NOT_NEGATIVE = click.FloatRange(min=0)
 
@@ -20,6 +21,7 @@ _NOT_NEGATIVE = click.FloatRange(min=0)
 @click.option("--mb-per-s", type=_NOT_NEGATIVE, help="Bandwidth shared by all calls.")
 @click.option("--disk", is_flag=True, help="Behave like a hard disk with one arm.")
 @click.option("--attr-timeout-s", type=_NOT_NEGATIVE, default=1.0, show_default=True)
+@click.option("--quirk", "quirks", type=click.Choice(list(QUIRKS)), multiple=True)
 def main(
     backing: str,
     mountpoint: str,
@@ -27,13 +29,15 @@ def main(
     mb_per_s: float | None,
     disk: bool,
     attr_timeout_s: float,
+    quirks: tuple[str, ...],
 ) -> None:
     """Show BACKING at MOUNTPOINT, slowly, until interrupted; then print the call counts."""
     latency_s = None if latency_ms is None else latency_ms / 1e3
     bandwidth = mb_per_s * 1e6 if mb_per_s else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    settings = latency_s, bandwidth, disk, attr_timeout_s
     try:
-        with SlowOrigin(backing, mountpoint, latency_s, bandwidth, disk, attr_timeout_s) as origin:
+        with SlowOrigin(backing, mountpoint, *settings, quirks=quirks) as origin:
             with suppress(KeyboardInterrupt):
                 click.echo(f"Serving {origin.path}; Ctrl-C unmounts.", err=True)
                 signal.pause()

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from tools import CHECKOUT
 from tools.slow_origin.faults import ANY_OP, Rule
 from tools.slow_origin.models import Network
+from tools.slow_origin.quirks import QUIRKS
 from tools.slow_origin.wire import OPS
 
 DEFAULT_LATENCY_S = 0.002
@@ -28,7 +30,8 @@ class SlowOrigin:
 
     `latency_s` is 2 ms by default, or none with `disk`; `bandwidth` is in bytes per second.
     A change made in `backing` is a change "from elsewhere": it shows at the next open, and to
-    `stat` within `attr_timeout_s`. Pass 0 to make the kernel ask every time.
+    `stat` within `attr_timeout_s`. Pass 0 to make the kernel ask every time. `quirks` names
+    habits of real origins to take on; see `quirks.QUIRKS`.
 
     Operations: lookup, getattr, setattr, readlink, symlink, mknod, mkdir, unlink, rmdir, rename,
     link, open, create, read, write, fallocate, fsync, opendir, readdir, statfs, getxattr, setxattr,
@@ -45,12 +48,16 @@ class SlowOrigin:
         disk: bool = False,
         attr_timeout_s: float = 1.0,
         trace: bool = False,
+        quirks: Iterable[str] = (),
     ) -> None:
         self.backing = Path(os.fsdecode(backing)).absolute()
         self.path = Path(os.fsdecode(mountpoint)).absolute()
         if latency_s is None:
             latency_s = 0.0 if disk else DEFAULT_LATENCY_S
-        self._settings = Network(latency_s, bandwidth), disk, attr_timeout_s, trace
+        quirks = tuple(quirks)
+        if unknown := set(quirks) - set(QUIRKS):
+            raise ValueError(f"no quirk {min(unknown)!r}; choose from {sorted(QUIRKS)}")
+        self._settings = Network(latency_s, bandwidth), disk, attr_timeout_s, trace, quirks
         self._lock = threading.Lock()
 
     def __enter__(self) -> SlowOrigin:

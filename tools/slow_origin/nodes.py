@@ -18,7 +18,7 @@ from tools.slow_origin.wire import ROOT_ID
 Identity = tuple[int, int, int]
 
 
-def _identity(st: os.stat_result) -> Identity:
+def identity(st: os.stat_result) -> Identity:
     return st.st_dev, st.st_ino, stat.S_IFMT(st.st_mode)
 
 
@@ -49,7 +49,7 @@ class Node:
             return os.fstat(self.fd)
         try:
             st = os.lstat(self.name, dir_fd=self.parent.fd)
-            if _identity(st) == self.identity:
+            if identity(st) == self.identity:
                 return st
         except FileNotFoundError:
             pass
@@ -67,7 +67,7 @@ class Node:
 
 class Nodes:
     def __init__(self, backing: str) -> None:
-        root = Node(ROOT_ID, _identity(os.stat(backing)), None, b"")
+        root = Node(ROOT_ID, identity(os.stat(backing)), None, b"")
         root.fd = os.open(backing, os.O_PATH | os.O_DIRECTORY)
         self.by_id = {ROOT_ID: root}
         self._by_identity: dict[Identity, Node] = {}
@@ -76,8 +76,8 @@ class Nodes:
     def look_up(self, parent: Node, name: bytes) -> tuple[Node, os.stat_result]:
         """Counts one more reference of the kernel's, which `forget` takes back."""
         st = os.lstat(name, dir_fd=parent.fd)
-        identity = _identity(st)
-        node = self._by_identity.get(identity)
+        file = identity(st)
+        node = self._by_identity.get(file)
         if node and (node.parent is not parent or node.name != name):
             try:
                 node.stat()
@@ -85,16 +85,16 @@ class Nodes:
             except OSError:  # not a second link: the inode number may have been reused
                 node = None
         if node is None:
-            node = Node(next(self._ids), identity, parent, name)
+            node = Node(next(self._ids), file, parent, name)
             if stat.S_ISDIR(st.st_mode):
                 node.hold()
-            self.by_id[node.id] = self._by_identity[identity] = node
+            self.by_id[node.id] = self._by_identity[file] = node
         node.lookups += 1
         return node, st
 
     def known(self, parent: Node, name: bytes) -> Node | None:
         with suppress(FileNotFoundError):
-            return self._by_identity.get(_identity(os.lstat(name, dir_fd=parent.fd)))
+            return self._by_identity.get(identity(os.lstat(name, dir_fd=parent.fd)))
         return None
 
     def forget(self, node_id: int, lookups: int) -> None:

@@ -25,16 +25,20 @@ _RENAME_EXCHANGE = 2
 _NO_ENTRY = bytes(wire.ENTRY_OUT.size + wire.ATTR.size)
 
 Listing = list[tuple[bytes, int, int]]  # name, inode, d_type
+Method = Callable[[Node, Request], bytes]
 
 
 class Passthrough:
     def __init__(self, backing: str, timeout_s: float, expire: Callable[[int], None]) -> None:
         """`expire` makes the kernel forget the attributes of the node with that id."""
         self.nodes = Nodes(backing)
-        self._seconds, self._nanoseconds = divmod(int(timeout_s * 1e9), 10**9)
+        self._name_timeout = self._attr_timeout = divmod(int(timeout_s * 1e9), 10**9)
         self._expire = expire
         self._files: dict[int, Node] = {}  # by descriptor, which is also the kernel's handle
         self._listings: dict[int, Listing] = {}
+
+    def method(self, name: str) -> Method:
+        return getattr(self, name)
 
     def close(self) -> None:
         for fd in (*self._files, *self._listings):
@@ -48,8 +52,7 @@ class Passthrough:
 
     def getattr(self, node: Node, request: Request) -> bytes:
         st = self._stat(node)
-        node.version = st.st_size, st.st_ctime_ns
-        return wire.ATTR_OUT.pack(self._seconds, self._nanoseconds) + wire.attr(st)
+        return wire.ATTR_OUT.pack(*self._attr_timeout) + self._attr(node, st)
 
     def setattr(self, node: Node, request: Request) -> bytes:
         valid, _, size, atime, mtime, atime_ns, mtime_ns, mode, uid, gid = (
@@ -193,6 +196,9 @@ class Passthrough:
         checked(libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size)))
         return b""
 
+    def flush(self, node: Node, request: Request) -> bytes:
+        raise OSError(errno.ENOSYS, "so the kernel never asks again")
+
     def fsync(self, node: Node, request: Request) -> bytes:
         os.fsync(wire.U64.unpack_from(request.body)[0])
         return b""
@@ -227,7 +233,7 @@ class Passthrough:
     def _list(self, node: Node, request: Request, with_attributes: bool) -> bytes:
         fd, offset, room = wire.IO_IN.unpack_from(request.body)
         if offset == 0 or not self._listings[fd]:
-            self._listings[fd] = _listing(node)
+            self._listings[fd] = self._listing(node)
         listing, records = self._listings[fd], []
         for index in range(offset, len(listing)):
             name, inode, kind = listing[index]
@@ -247,12 +253,28 @@ class Passthrough:
 
     # Shared steps
 
+    def _listing(self, folder: Node) -> Listing:
+        kind = stat.S_IFDIR >> 12
+        listing = [(b".", folder.inode, kind), (b"..", (folder.parent or folder).inode, kind)]
+        with os.scandir(folder.backing_path()) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    regular = entry.is_file(follow_symlinks=False)
+                    mode = stat.S_IFREG if regular else entry.stat(follow_symlinks=False).st_mode
+                    listing.append((entry.name, entry.inode(), stat.S_IFMT(mode) >> 12))
+        return listing
+
     def _entry(self, parent: Node, name: bytes) -> bytes:
-        node, st = self.nodes.look_up(parent, name)
+        return self._describe(*self.nodes.look_up(parent, name))
+
+    def _describe(self, node: Node, st: os.stat_result) -> bytes:
+        (name_s, name_ns), (attr_s, attr_ns) = self._name_timeout, self._attr_timeout
+        header = wire.ENTRY_OUT.pack(node.id, 0, name_s, attr_s, name_ns, attr_ns)
+        return header + self._attr(node, st)
+
+    def _attr(self, node: Node, st: os.stat_result) -> bytes:
         node.version = st.st_size, st.st_ctime_ns
-        seconds, nanoseconds = self._seconds, self._nanoseconds
-        header = wire.ENTRY_OUT.pack(node.id, 0, seconds, seconds, nanoseconds, nanoseconds)
-        return header + wire.attr(st)
+        return wire.attr(st)
 
     def _new_entry(self, parent: Node, name: bytes, request: Request) -> bytes:
         if os.geteuid() == 0 and (request.uid or request.gid):
@@ -289,15 +311,3 @@ def _sized(request: Request, value: bytes) -> bytes:
     if len(value) > room:
         raise OSError(errno.ERANGE, "the caller's buffer is too small")
     return value
-
-
-def _listing(folder: Node) -> Listing:
-    kind = stat.S_IFDIR >> 12
-    listing = [(b".", folder.inode, kind), (b"..", (folder.parent or folder).inode, kind)]
-    with os.scandir(folder.backing_path()) as entries:
-        for entry in entries:
-            with suppress(FileNotFoundError):
-                regular = entry.is_file(follow_symlinks=False)
-                mode = stat.S_IFREG if regular else entry.stat(follow_symlinks=False).st_mode
-                listing.append((entry.name, entry.inode(), stat.S_IFMT(mode) >> 12))
-    return listing

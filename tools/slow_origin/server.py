@@ -23,10 +23,10 @@ from tools.slow_origin import mounting, wire
 from tools.slow_origin.faults import Rule
 from tools.slow_origin.models import Disk, Network
 from tools.slow_origin.nodes import Node
-from tools.slow_origin.passthrough import Passthrough
+from tools.slow_origin.quirks import with_quirks
 from tools.slow_origin.wire import Request
 
-_CLOSES = ("release", "releasedir")
+_CLOSES = ("flush", "release", "releasedir")
 
 
 class Reply(NamedTuple):
@@ -51,12 +51,14 @@ class Server:
         disk: bool,
         attr_timeout_s: float,
         trace: bool,
+        quirks: tuple[str, ...] = (),
     ) -> None:
         self._backing, self._mountpoint = backing, mountpoint
         self._network = network
         self._disk = Disk(backing) if disk else None
         self._attr_timeout_s = attr_timeout_s
         self._tracing = trace
+        self._passthrough = with_quirks(quirks)
         self._device = -1
         self._buffer = memoryview(bytearray(wire.REQUEST_BYTES))
         self._replies: list[Reply] = []
@@ -88,8 +90,8 @@ class Server:
     # Commands
 
     def mount(self) -> None:
-        self._files = Passthrough(self._backing, self._attr_timeout_s, self._expire)
-        self._methods = {code: getattr(self._files, name) for code, name in wire.METHODS.items()}
+        self._files = self._passthrough(self._backing, self._attr_timeout_s, self._expire)
+        self._methods = {code: self._files.method(name) for code, name in wire.METHODS.items()}
         self._device = mounting.mount(self._mountpoint)
         os.set_blocking(self._device, False)
 
@@ -139,9 +141,9 @@ class Server:
             if error.errno in (errno.ENODEV, errno.ECONNABORTED):  # unmounted by somebody else
                 self._disconnect()
             return
-        _, opcode, unique, node_id, uid, gid, _ = wire.IN_HEADER.unpack_from(self._buffer)
+        _, opcode, unique, node_id, uid, gid, pid = wire.IN_HEADER.unpack_from(self._buffer)
         body = bytes(self._buffer[wire.IN_HEADER.size : size])
-        request = Request(opcode, unique, node_id, uid, gid, body)
+        request = Request(opcode, unique, node_id, uid, gid, pid, body)
         op = wire.OPS.get(opcode)
         if op is None:
             self._housekeep(request)
@@ -153,7 +155,7 @@ class Server:
             self._admit(request)
 
     def _housekeep(self, request: Request) -> None:
-        opcode, unique, node_id, _, _, body = request
+        opcode, unique, node_id, *_, body = request
         if opcode == wire.FORGET:
             self._files.nodes.forget(node_id, *wire.U64.unpack(body))
         elif opcode == wire.BATCH_FORGET:

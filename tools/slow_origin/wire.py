@@ -18,8 +18,8 @@ METHODS = {
     1: "lookup", 3: "getattr", 4: "setattr", 5: "readlink", 6: "symlink", 8: "mknod", 9: "mkdir",
     10: "unlink", 11: "rmdir", 12: "rename", 13: "link", 14: "open", 15: "read", 16: "write",
     17: "statfs", 18: "release", 20: "fsync", 21: "setxattr", 22: "getxattr", 23: "listxattr",
-    24: "removexattr", 27: "opendir", 28: "readdir", 29: "releasedir", 30: "fsyncdir",
-    35: "create", 43: "fallocate", 44: "readdirplus", 45: "rename2",
+    24: "removexattr", 25: "flush", 27: "opendir", 28: "readdir", 29: "releasedir",
+    30: "fsyncdir", 35: "create", 43: "fallocate", 44: "readdirplus", 45: "rename2",
 }  # fmt: skip
 _VARIANTS = {"readdirplus": "readdir", "rename2": "rename", "fsyncdir": "fsync"}
 # The names under which calls are counted and faults are injected.
@@ -56,6 +56,7 @@ class Request(NamedTuple):
     node_id: int
     uid: int
     gid: int
+    pid: int
     body: bytes
 
     def names(self, offset: int = 0) -> list[bytes]:
