@@ -1,0 +1,74 @@
+"""A change of metadata alone does not cost a dataset its place in the cache."""
+
+import os
+
+import pytest
+
+from tests.harness import eventually
+from tests.origins.servers import NFS, run
+from tests.origins.sites import SLACK_S, on
+from tests.semantics.sites import noise
+
+SIZE = 20_000
+CHANGES = {
+    "chmod": lambda folder: run("chmod", "-R", "g+w", folder),
+    "chown": lambda folder: run("chown", "-R", "41001", folder),
+    "links": lambda folder: run("cp", "-al", folder, folder.with_name("snapshot")),
+}
+
+
+@pytest.fixture
+def dataset(site):
+    names = [f"set/{number % 3}/{number}" for number in range(30)]
+    files = {name: site.put_old(name, noise(SIZE, seed)) for seed, name in enumerate(names)}
+    site.tick()
+    assert site.warm(files)["fetched"] == len(files)
+    return files
+
+
+@on("local", *NFS)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_metadata_at_the_origin_keeps_the_cache(site, dataset, change):
+    """Each file may be compared with the origin once, but none is dropped or stored again."""
+    cached = site.mount.status()["cached_files"]
+    with site.fetching_at_most(len(dataset) * SIZE):
+        CHANGES[change](site.data / "set")
+        site.notice()
+        assert site.mount.status()["cached_files"] >= cached
+        report = site.warm(dataset)
+    assert (report["cached"], report["fetched"]) == (len(dataset), 0)
+    with site.fetching_at_most(0):
+        assert {name: site.read_from_daemon(name) for name in dataset} == dataset
+
+
+@on("local", engines=["direct"])
+def test_the_check_after_a_chmod_runs_ahead_of_a_reader_who_follows_the_plan(site, dataset):
+    first, *rest = dataset
+    CHANGES["chmod"](site.data / "set")
+    eventually(lambda: os.stat(site.fast / rest[-1]).st_mode & 0o020)
+    before = site.origin_bytes()
+    for name in first, *rest[:3]:
+        assert site.read(name) == dataset[name]
+    eventually(lambda: site.origin_bytes() - before >= (len(dataset) - 1) * SIZE, SLACK_S)
+    with site.fetching_at_most(SIZE):
+        assert {name: site.read(name) for name in dataset} == dataset
+
+
+@on("local", *NFS)
+def test_chmod_r_through_the_mount_costs_nothing(site, dataset):
+    with site.fetching_at_most(0):
+        CHANGES["chmod"](site.fast / "set")
+        site.notice()
+        assert {name: site.read_from_daemon(name) for name in dataset} == dataset
+
+
+@on("local", *NFS)
+def test_new_bytes_of_the_same_size_and_mtime_do_not_hide_behind_a_chmod(site, dataset):
+    for name, at in zip(dataset, [0, SIZE // 2, SIZE - 1], strict=False):
+        before, content = os.stat(site.data / name), bytearray(dataset[name])
+        content[at] ^= 1
+        dataset[name] = site.overwrite(name, bytes(content))
+        os.utime(site.data / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    CHANGES["chmod"](site.data / "set")
+    site.notice()
+    assert [name for name in dataset if site.read(name) != dataset[name]] == []

@@ -1,0 +1,264 @@
+"""An open file, and all that the kernel ties to it, outlives a change at the origin."""
+
+import errno
+import fcntl
+import mmap
+import os
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness import cachefs
+from tests.origins.servers import NFS, REMOTE, SHARES, SMB, run
+from tests.origins.sites import LARGE, SLACK_S, Child, on, which
+from tests.semantics.sites import noise, opened, outcome
+
+LINE = b"step and loss\n"
+METADATA_CHANGES = {
+    "chmod": lambda path: os.chmod(path, 0o700),
+    "chown": lambda path: os.chown(path, 41001, 41001),
+    "touch": os.utime,
+    "setfattr": lambda path: os.setxattr(path, "user.checked", b"yes"),
+    "ln": lambda path: os.link(path, f"{path}.link"),
+}
+FOLDER_CHANGES = {
+    **{name: change for name, change in METADATA_CHANGES.items() if name != "ln"},
+    "mkdir": lambda path: os.mkdir(path / "new"),
+}
+
+
+@pytest.fixture
+def growing(site):
+    """What "log" starts with. A line is appended to it at the origin every 20 ms."""
+    start, stop = site.put("log", noise(LARGE)), threading.Event()
+
+    def append():
+        with open(site.data / "log", "ab", 0) as log:
+            while not stop.wait(0.02):
+                log.write(LINE)
+
+    with ThreadPoolExecutor(1) as pool:
+        appender = pool.submit(append)
+        yield start
+        stop.set()
+    appender.result()
+
+
+def is_lines(tail):
+    return tail == (LINE * (1 + len(tail) // len(LINE)))[: len(tail)]
+
+
+@on("local", *SHARES, "sshfs", proved=True)
+def test_a_growing_file_can_be_read(site, growing):
+    for _ in range(5):
+        seen = site.read("log")
+        assert seen.startswith(growing) and is_lines(seen[LARGE:])
+        time.sleep(0.03)
+
+
+@on("local", *SHARES, heavy=["sshfs"])
+def test_a_growing_file_is_followed_through_its_descriptors(site, growing):
+    site.put("polled", b"")
+    with opened(site.fast / "log") as log, opened(site.fast / "polled") as polled:
+        site.overwrite("polled", LINE)
+        wanted = os.stat(site.data / "log").st_size + 3 * len(LINE)
+        site.soon(lambda: LARGE + len(os.pread(log, 1 << 16, LARGE)) >= wanted)  # by reads alone
+        assert is_lines(os.pread(log, 1 << 16, LARGE))
+        site.soon(lambda: os.fstat(polled).st_size == len(LINE))
+        assert os.read(polled, 99) == LINE
+
+
+@on("local", "nfs4", proved=True)
+def test_tail_f_shows_new_lines(site):
+    site.put("log", b"first\n")
+    command = ["timeout", str(3 * SLACK_S), "tail", "-f", "-s", "0.1", site.fast / "log"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tail:
+        try:
+            assert tail.stdout.readline() == b"first\n"
+            with open(site.data / "log", "ab") as log:
+                log.write(LINE)
+            assert tail.stdout.readline() == LINE
+        finally:
+            tail.terminate()
+
+
+@on("local", *SHARES, engines=["direct"])
+def test_a_folder_with_a_growing_file_is_warmed(site, growing):
+    sample = site.put_old("sample", noise(5000))
+    cachefs("warm", site.fast)
+    with site.fetching_at_most(0):
+        assert site.read("sample") == sample
+
+
+@on("local", *SHARES, heavy=["sshfs"])
+@pytest.mark.parametrize("noticed", [True, False], ids=["refreshed", "unaided"])
+def test_an_open_file_follows_changes_in_place(site, noticed):
+    sizes = {"same": 20_000, "longer": 30_000, "shorter": 100, "emptied": 0}
+    files = {}
+    for name in sizes:
+        old = site.put(name, noise(20_000))
+        files[name] = open(site.fast / name, "rb", 0)  # noqa: SIM115
+        assert files[name].read() == old
+    site.tick()
+    new = {name: site.overwrite(name, noise(size, 1)) for name, size in sizes.items()}
+
+    def behind():
+        fds = {name: file.fileno() for name, file in files.items()}
+        seen = {name: outcome(os.pread, fd, 1 << 16, 0) for name, fd in fds.items()}
+        return [n for n in sizes if (seen[n], os.fstat(fds[n]).st_size) != (new[n], sizes[n])]
+
+    try:
+        site.notice() if noticed else site.soon(lambda: not behind())
+        assert behind() == []
+    finally:
+        for file in files.values():
+            file.close()
+
+
+@on("local", *NFS, engines=["direct"])
+def test_a_mapping_follows_a_change_in_place(site):
+    site.put("f", noise(LARGE, 1))
+
+    def job():
+        with opened(site.fast / "f") as fd:
+            mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+        mapping[0]
+        new = site.overwrite("f", noise(LARGE, 2))
+        site.notice()
+        return which(mapping[:], new=new)
+
+    assert Child(job).result() == "new"
+
+
+@on("local", *SHARES, proved=True)
+@pytest.mark.parametrize("noticed", [True, False], ids=["refreshed", "unaided"])
+def test_a_partly_read_mapping_outlives_changes_of_metadata(site, noticed):
+    changes = {**METADATA_CHANGES, "append": lambda path: path.open("ab", 0).write(LINE)}
+    content = noise(LARGE)
+
+    def job(name):
+        with opened(site.fast / name) as fd:
+            mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ)
+        mapping.madvise(mmap.MADV_RANDOM)
+        mapping[0]
+        changes[name](site.data / name)
+        if noticed and site.mount:
+            site.command("refresh", name)
+        return all(mapping[at : at + 9] == content[at : at + 9] for at in (LARGE - 9, 5 << 20, 0))
+
+    for name in changes:
+        site.put_old(name, content)
+    assert {name: Child(job, name).result() for name in changes} == dict.fromkeys(changes, True)
+
+
+@on("local", *NFS, proved=True)
+def test_an_open_file_is_read_on_after_it_or_its_folder_is_renamed_at_the_origin(site):
+    content = noise(LARGE)
+    for name in "f", "d/f":
+        site.put_old(name, content)
+    with opened(site.fast / "f") as one, opened(site.fast / "d/f") as other:
+        assert os.pread(one, 9, 0) == os.pread(other, 9, 0) == content[:9]
+        for name in "f", "d":
+            os.rename(site.data / name, site.data / f"{name}.moved")
+        site.notice()
+        assert os.pread(one, 9, LARGE - 9) == os.pread(other, 9, LARGE - 9) == content[-9:]
+
+
+LOCKS = {
+    "flock": lambda fd: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB),
+    "fcntl": lambda fd: fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB),
+}
+
+
+def is_locked(path, lock):
+    """Whether another process is refused the lock."""
+    flags = os.O_RDONLY if lock == "flock" else os.O_RDWR
+    result = Child(lambda: LOCKS[lock](os.open(path, flags))).result()
+    assert result in (None, ("errno", errno.EAGAIN), ("errno", errno.EACCES))
+    return result is not None
+
+
+@on("local", *SHARES, heavy=["sshfs"])
+@pytest.mark.parametrize("lock", LOCKS)
+def test_a_lock_outlives_changes_that_leave_it_the_same_file(site, lock):
+    changes = {**METADATA_CHANGES, "write": lambda path: path.write_bytes(b"other bytes")}
+    held = {}
+    try:
+        for name in changes:
+            site.put_old(name, b"content")
+            held[name] = os.open(site.fast / name, os.O_RDONLY if lock == "flock" else os.O_RDWR)
+            LOCKS[lock](held[name])
+        site.tick()
+        for name, change in changes.items():
+            change(site.data / name)
+        site.notice()
+        assert [name for name in changes if not is_locked(site.fast / name, lock)] == []
+        for name, fd in held.items():
+            assert os.path.samestat(os.fstat(fd), os.stat(site.fast / name))
+            assert os.readlink(f"/proc/self/fd/{fd}") == str(site.fast / name)
+    finally:
+        for fd in held.values():
+            os.close(fd)
+
+
+@on("local", *NFS, engines=["direct"])
+def test_a_lock_does_not_pass_to_the_file_that_takes_the_name(site):
+    site.put("f", b"old")
+    with opened(site.fast / "f") as fd:
+        LOCKS["flock"](fd)
+        site.replace("f", b"new")
+        site.notice()
+        assert not is_locked(site.fast / "f", "flock")
+
+
+@on("local", *SHARES, proved=True, heavy=["sshfs"])
+def test_a_working_folder_and_a_mount_below_it_outlive_changes_to_the_folder(site):
+    (site.data / "a/b/scratch").mkdir(parents=True)
+    scratch = site.fast / "a/b/scratch"
+    run("mount", "-t", "tmpfs", "none", scratch)
+    (scratch / "f").touch()
+
+    def job():
+        os.chdir(site.fast / "a/b")
+        for change in FOLDER_CHANGES.values():
+            for folder in "a", "a/b":
+                change(site.data / folder)
+            site.notice() if change is os.utime else time.sleep(0.05)
+            os.listdir(site.fast / "a/b")
+        site.notice()
+        return os.getcwd(), os.listdir("scratch"), os.listdir(scratch)
+
+    try:
+        assert Child(job).result() == (str(site.fast / "a/b"), ["f"], ["f"])
+    finally:
+        subprocess.run(["umount", "--lazy", scratch], capture_output=True)
+
+
+@on(*SMB, "rclone", "rclone-writes", "sshfs", "nfs3", "nfs4", proved=True)
+def test_a_file_that_was_just_written_is_read_back(site):
+    script = "for n in 1 2 3 4; do echo hello $n > f$((n / 3)); cat f$((n / 3)); done"
+    shell = subprocess.run(["sh", "-c", script], cwd=site.fast, capture_output=True, text=True)
+    assert (shell.stderr, shell.stdout) == ("", "".join(f"hello {n}\n" for n in range(1, 5)))
+
+
+@on(*SMB, "rclone-writes")
+def test_a_checkpoint_is_read_slowly_while_the_origin_still_moves_its_mtime(site):
+    content = noise(LARGE)
+    (site.fast / "checkpoint").write_bytes(content)
+    with opened(site.fast / "checkpoint") as fd:
+        for offset in range(0, LARGE, LARGE // 4):
+            assert os.pread(fd, 9, offset) == content[offset : offset + 9]
+            time.sleep(0.45)
+
+
+@on(*REMOTE)
+def test_a_file_that_was_removed_elsewhere_while_open_gives_its_bytes_or_an_error(site):
+    content = site.put_old("f", noise(LARGE))
+    with opened(site.fast / "f") as fd:
+        assert os.pread(fd, 9, 0) == content[:9]
+        os.unlink(site.data / "f")
+        allowed = content[-9:], ("errno", errno.ESTALE), ("errno", errno.ENOENT)
+        assert outcome(os.pread, fd, 9, LARGE - 9) in allowed
