@@ -66,7 +66,7 @@ def test_twins_stay_apart_and_cached_after_a_remount(site, twins):
 @on(*SUBVOLUMES, proved=True)
 def test_twins_have_their_own_locks_modes_names_and_listings(site, twins):
     first, second = site.fast / TRAIN / "0", site.fast / VAL / "0"
-    with opened(first) as one, opened(second) as other:
+    with opened(first, os.O_RDWR) as one, opened(second, os.O_RDWR) as other:
         for fd in one, other:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.chmod(first, 0o600)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import subprocess
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import cachefs
-from tests.origins.servers import NFS, REMOTE, SHARES, SMB, run
+from tests.origins.servers import NFS, REMOTE, SHARES, SMB, Exported, run
 from tests.origins.sites import LARGE, SLACK_S, Child, on, which
 from tests.semantics.sites import noise, opened, outcome
 
@@ -47,15 +48,18 @@ def growing(site):
     appender.result()
 
 
-def is_lines(tail):
-    return tail == (LINE * (1 + len(tail) // len(LINE)))[: len(tail)]
+def is_lines(tail, site):
+    """The kernel's NFS and SMB clients themselves may show zeros for what was just appended."""
+    pairs = zip(tail, itertools.cycle(LINE))
+    return all(a == b or (a == 0 and isinstance(site.server, Exported)) for a, b in pairs)
 
 
 @on("local", *SHARES, "sshfs", proved=True)
 def test_a_growing_file_can_be_read(site, growing):
     for _ in range(5):
         seen = site.read("log")
-        assert seen.startswith(growing) and is_lines(seen[LARGE:])
+        assert seen.startswith(growing)
+        assert is_lines(seen[LARGE:], site)
         time.sleep(0.03)
 
 
@@ -66,9 +70,22 @@ def test_a_growing_file_is_followed_through_its_descriptors(site, growing):
         site.overwrite("polled", LINE)
         wanted = os.stat(site.data / "log").st_size + 3 * len(LINE)
         site.soon(lambda: LARGE + len(os.pread(log, 1 << 16, LARGE)) >= wanted)  # by reads alone
-        assert is_lines(os.pread(log, 1 << 16, LARGE))
+        assert is_lines(os.pread(log, 1 << 16, LARGE), site)
         site.soon(lambda: os.fstat(polled).st_size == len(LINE))
         assert os.read(polled, 99) == LINE
+
+
+@on("local", *SHARES)
+def test_nothing_that_was_read_while_a_file_grew_spoils_what_is_stored(site):
+    site.put("log", b"")
+    with opened(site.fast / "log") as fd, open(site.data / "log", "ab", 0) as log:
+        for _ in range(20):
+            log.write(LINE)
+            site.command("refresh", "log")
+            log.write(LINE)
+            os.pread(fd, 1 << 16, 0)
+    site.notice()
+    assert site.read_from_daemon("log") == LINE * 40
 
 
 @on("local", "nfs4", proved=True)
