@@ -28,21 +28,25 @@ def test_opens_go_to_the_sample_that_their_thread_was_loading():
         (THREAD, 16, b"c"),
         (THREAD, 22, b"later"),
     )
-    assert log.claim(fetch([7, 8, 9], [11, 13, 15])) == [(7, [b"a", b"b"]), (8, []), (9, [b"c"])]
-    assert log.claim(fetch([1], [21], 20, 30)) == [(1, [b"later"])]
+    assert log.claim(fetch([7, 8, 9], [11, 13, 15])).samples == [
+        (7, [b"a", b"b"]),
+        (8, []),
+        (9, [b"c"]),
+    ]
+    assert log.claim(fetch([1], [21], 20, 30)).samples == [(1, [b"later"])]
 
 
 def test_without_stamps_opens_are_shared_out_only_if_they_divide_evenly():
     opens = [(THREAD, 11 + n, b"%d" % n) for n in range(4)]
-    assert log_of(*opens).claim(fetch([5, 6], [])) == [(5, [b"0", b"1"]), (6, [b"2", b"3"])]
-    assert log_of(*opens).claim(fetch([5, 6, 7], [])) == []
+    assert log_of(*opens).claim(fetch([5, 6], [])).samples == [(5, [b"0", b"1"]), (6, [b"2", b"3"])]
+    assert log_of(*opens).claim(fetch([5, 6, 7], [])).samples == []
 
 
 def test_a_batch_whose_opens_may_be_missing_teaches_nothing():
     lossy, old = log_of((THREAD, 12, b"a")), log_of((THREAD, 12, b"a"))
     lossy.note_gap(11)
     old.prune(13 + KEPT_S)
-    assert lossy.claim(fetch([0], [10])) == old.claim(fetch([0], [10])) == []
+    assert lossy.claim(fetch([0], [10])).samples == old.claim(fetch([0], [10])).samples == []
 
 
 def tried(opened_for, same_file=lambda one, other: False):

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import pytest
 
+from cachefs.orders.pytorch.samples import TRIAL_SAMPLES
 from tests.pytorch.commands import SCRIPTS, call, read_plans, spied
 from tests.pytorch.dataset import write_dataset
 
 GUESSED = """shuffle fork persistent unbatched drop_last sequential generator distributed weighted
-    replacement subset_sampler subset concat two_folders custom_sampler custom_batches endless"""
+    replacement subset_sampler subset concat two_folders custom_sampler custom_batches endless
+    nested packed counting wrapping dealing"""
 LEARNED = "computed computed_fork computed_spawn batched threaded"
 FORESEEN = "sequential generator distributed"
 
@@ -64,7 +66,11 @@ def test_every_order_is_announced_once_and_results_are_identical(tmp_path, mount
         assert len({plan.group for plan in plans_of(plans, results[name])}) == 1, name
     for name in LEARNED.split():
         assert announced[name] == read[name][1:], name
-    assert announced["labelled"] == [read["labelled"][0][::2], *read["labelled"][1:]]
+    assert announced["labelled"].pop(0) == read["labelled"][0][::2]
+    for name in ("labelled", "numbered"):  # the first few samples show how paths are made
+        assert announced[name] == [read[name][0][2 * TRIAL_SAMPLES :], *read[name][1:]], name
+    by_worker = (epoch[::8][worker::2] for epoch in read["shards"] for worker in range(2))
+    assert sorted(announced["shards"]) == sorted(shards[1:] for shards in by_worker)
     assert announced["remapped"][1:] == read["remapped"][1:]
     wrong, right, _ = plans_of(plans, results["remapped"])
     assert wrong.cancelled_at < right.started_at
@@ -72,10 +78,16 @@ def test_every_order_is_announced_once_and_results_are_identical(tmp_path, mount
     assert announced["one_by_one"] == announced["stream"] == []
 
     notices = [line for line in hooked.stderr.splitlines() if line.startswith("cachefs: ")]
-    assert [line.split()[1] for line in notices] == [
-        *(results[name]["dataset"] for name in ("remapped", "erratic", "one_by_one", "stream")),
-        "waited",
-    ]
+    said = {
+        **{name: ["holds nothing that tells a sample's path"] for name in LEARNED.split()},
+        "remapped": ["does not open the paths that it holds"],
+        "erratic": ["holds nothing", "opens other files for an index each time"],
+        "one_by_one": ["is sampled by BatchSampler over OneByOne"],
+        "stream": ["is an IterableDataset in which no list of files was found"],
+    }
+    starts = [f"{results[name]['dataset']} {text}" for name in said for text in said[name]]
+    for notice, start in zip(notices, [*starts, "waited"], strict=True):
+        assert notice.startswith(f"cachefs: {start}")
 
 
 def without_repeats(paths):

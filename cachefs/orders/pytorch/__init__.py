@@ -11,5 +11,6 @@ so each benefits from what the others have read.
     samples    index -> files: guessed, checked and learned
     opens      real opens -> the samples they belong to
     mounts     the sessions with the daemons
+    held, notices     why a loader gets no look-ahead
     timing, report    where the time went, and what to do about it
 """

@@ -5,9 +5,14 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 KEPT_S = 120.0  # a batch that takes longer than this teaches nothing
+
+
+class Claim(NamedTuple):
+    places: list[bytes]
+    samples: list[tuple[int, list[bytes]]]  # each index with its own; empty if that is unsure
 
 
 class OpenLog:
@@ -35,8 +40,8 @@ class OpenLog:
             if not opens:
                 del self._opens[thread]
 
-    def claim(self, fetch: dict[str, Any]) -> list[tuple[int, list[bytes]]]:
-        """Each index of a `fetch` event with the files opened for it; nothing if that is unsure."""
+    def claim(self, fetch: dict[str, Any]) -> Claim:
+        """The opens of a `fetch` event."""
         start, end, indices = fetch["start"] / 1e9, fetch["end"] / 1e9, fetch["indices"]
         opens = []
         for log in filter(None, map(self._opens.get, fetch["threads"])):
@@ -45,20 +50,21 @@ class OpenLog:
             opens += log[first:last]
             del log[:last]
         opens.sort(key=_time)
+        places = [place for _, place in opens]
         if start < self._complete_since or not indices:
-            return []
+            return Claim(places, [])
         if len(fetch["stamps"]) == len(indices):
             starts = [bisect.bisect(opens, stamp / 1e9, key=_time) for stamp in fetch["stamps"]]
         elif len(opens) % len(indices) == 0:
             starts = [n * len(opens) // len(indices) for n in range(len(indices))]
         else:
-            return []
-        places = [place for _, place in opens]
+            return Claim(places, [])
         ends = [*starts[1:], len(places)]
-        return [
+        samples = [
             (index, list(dict.fromkeys(places[begin:stop])))
             for index, begin, stop in zip(indices, starts, ends, strict=True)
         ]
+        return Claim(places, samples)
 
 
 def _time(entry: tuple[float, bytes]) -> float:

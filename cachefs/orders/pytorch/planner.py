@@ -2,6 +2,7 @@
 
 The current epoch is announced with whatever is known. The next one waits until nothing more can
 be learned of it: at once if the guesses prove exact, else when the first epoch has been read.
+A stream has no indices: each of its workers tells of files, which become a plan as they are.
 Used by the watcher's thread only; `work` is done in pieces so that events never wait long.
 """
 
@@ -16,11 +17,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cachefs.orders.announce import PATHS_PER_MESSAGE, Announcement
+from cachefs.orders.pytorch import notices
+from cachefs.orders.pytorch.held import held_files
 from cachefs.orders.pytorch.mounts import Mounts
 from cachefs.orders.pytorch.opens import OpenLog
-from cachefs.orders.pytorch.samples import SampleFiles
+from cachefs.orders.pytorch.samples import TRIAL_SAMPLES, SampleFiles
 
 PATIENCE_SAMPLES = 1000  # that may open nothing before the user hears of it
+MOUNT_TRIAL_SAMPLES = 256  # that may open nothing on a mount before it is let go
+MOUNT_TRIAL_S = 30.0
 SETTLED_PER_WORK = 20_000  # indices checked in one piece of work
 RECOVERY_PAUSE_S = 0.5
 MAX_RECOVERIES = 3  # in one epoch of one loader, so that a mount that stays dead is let be
@@ -57,6 +62,17 @@ class _Loader:
     reading: bool = False
     current: _Order | None = None
     upcoming: _Order | None = None
+    streamed: bool = False
+    streams: dict[int, Announcement | None] = field(default_factory=dict)  # by the worker's pid
+    told_files: bool = False
+    samples: int = 0  # loaded so far; of a stream, batches
+    opens: int = 0  # on a mount, while loading them
+    held: bytes | None = None  # a file on a mount that it keeps open
+    asking: bool = True  # its hook may yet find better guesses
+    symlinks_checked: bool = False
+
+    def group_of(self, worker: int) -> str:
+        return f"{self.group}-{worker}"
 
 
 class Planner:
@@ -67,6 +83,9 @@ class Planner:
         self._by_worker: dict[int, _Loader] = {}
         self._by_dataset: dict[tuple[int, int], _Loader] = {}  # for loaders without workers
         self._fetches: list[tuple[_Loader, dict[str, Any]]] = []
+        self._asks: dict[int, str] = {}
+        self._trials_end_at = 0.0
+        self._opens_explained = False
         self._log = OpenLog()
         self._resume_at: float | None = None
         self.mounts = Mounts(mountpoints, self._log, say)
@@ -81,7 +100,10 @@ class Planner:
         loader.files, loader.places, loader.reading = files, event["places"], True
         self._by_worker.update(dict.fromkeys(event["workers"], loader))
         self._by_dataset[pid, event["dataset_id"]] = loader
-        self.mounts.watch_for(loader.places)
+        loader.streamed, trying = event["streamed"], loader.samples < MOUNT_TRIAL_SAMPLES
+        self.mounts.watch_for(loader.places, event["hints"] if trying else None)
+        if trying:
+            self._trials_end_at = time.monotonic() + MOUNT_TRIAL_S
 
     def on_epoch(self, pid: int, event: dict[str, Any]) -> None:
         loader = self._loaders[pid, event["loader"]]
@@ -103,10 +125,37 @@ class Planner:
         assert order
         order.indices.extend(event["indices"])
         order.whole = event["last"]
-        place = self.mounts.locator.place
         for index, paths in zip(event["indices"], event["guesses"] or (), strict=False):
-            places = map(place, filter(None, os.fsencode(paths).split(b"\0")))
-            loader.files.guess(index, list(filter(None, places)))
+            loader.files.guess(index, self._places(paths))
+
+    def on_ask(self, pid: int, event: dict[str, Any]) -> None:
+        self._asks[pid] = event["loader"]
+        self.learn()
+
+    def on_refit(self, pid: int, event: dict[str, Any]) -> None:
+        loader = self._loaders[pid, event["loader"]]
+        loader.asking = False
+        if event["found"] and loader.current:
+            loader.files.expect_better_guesses()
+            epoch, loaded = loader.current.epoch, loader.current.loaded
+            loader.current, loader.upcoming = _Order(epoch, loaded=loaded, sent=loaded), None
+            self.mounts.cancel(loader.group)
+
+    def on_files(self, pid: int, event: dict[str, Any]) -> None:
+        loader = self._loader_of(pid, event)
+        if not loader:
+            return
+        loader.told_files = True
+        if event["anew"] and pid in loader.streams:
+            self.mounts.cancel(loader.group_of(pid))
+        plan = None if event["anew"] else loader.streams.get(pid)
+        if not plan:
+            name = f"{loader.name} process {pid}"
+            plan = Announcement(self.mounts.session, name, loader.group_of(pid))
+        loader.streams[pid] = plan
+        self._add(plan, self._places("\0".join(event["paths"])))
+        if event["last"]:
+            plan.seal()
 
     def on_abandon(self, pid: int, event: dict[str, Any]) -> None:
         self._drop(self._loaders[pid, event["loader"]])
@@ -115,20 +164,40 @@ class Planner:
         loader = self._loaders.get((pid, event["loader"]))
         if loader and event["phase"] == "end":
             loader.reading = False
+            self.learn()
 
     def on_fetch(self, pid: int, event: dict[str, Any]) -> None:
-        loader = self._by_worker.get(pid) or self._by_dataset.get((pid, event["dataset_id"]))
-        if loader and loader.current:
+        loader = self._loader_of(pid, event)
+        if not loader:
+            return
+        if loader.current:
             loader.current.loaded += len(event["indices"])
-        if loader and self.mounts.mountpoint:
+        if self.mounts.mountpoint:
             self._fetches.append((loader, event))
+            if not loader.samples:
+                self._note_held_file(loader, [pid, loader.pid])
+        loader.samples += len(event["indices"]) or 1
 
     def on_gone(self, pid: int, event: dict[str, Any]) -> None:
-        self._by_worker.pop(pid, None)
+        served = self._by_worker.pop(pid, None)
+        if served and pid in served.streams:
+            del served.streams[pid]
+            self.mounts.cancel(served.group_of(pid))
         for key in [key for key in self._loaders if key[0] == pid]:
-            self._drop(self._loaders.pop(key))
-            if not self._loaders:
+            self._drop(self._loaders[key])
+            if len(self._loaders) == 1:
                 self.finish()
+            del self._loaders[key]
+
+    def reply(self, pid: int) -> dict[str, Any]:
+        """The answer to a hook's `sync`."""
+        reply: dict[str, Any] = {"mountpoint": self.mounts.mountpoint}
+        if name := self._asks.pop(pid, None):
+            examples = self._loaders[pid, name].files.examples() if self.mounts.mountpoint else []
+            path_of = self.mounts.locator.path
+            told: Any = examples and [(i, list(map(path_of, places))) for i, places in examples]
+            reply["examples"] = {name: told}
+        return reply
 
     def learn(self) -> None:
         """Match the batches reported so far with the opens, and act on what that shows."""
@@ -136,13 +205,19 @@ class Planner:
         fetches, self._fetches = self._fetches, []
         for loader, fetch in fetches:
             refuted = loader.files.guesses_refuted
-            for index, places in self._log.claim(fetch):
+            claim = self._log.claim(fetch)
+            loader.opens += len(claim.places)
+            self.mounts.note_read(claim.places)
+            for index, places in claim.samples:
                 loader.files.observe(index, places)
             if loader.files.guesses_refuted and not refuted:
                 self._withdraw(loader.files)
-            if loader.files.erratic:
-                self._say(f"{loader.dataset} opens other files for an index each time: no plan")
-        self._check_mount_is_read(after_samples=PATIENCE_SAMPLES)
+        trying = (
+            each.samples < MOUNT_TRIAL_SAMPLES for each in self._loaders.values() if each.reading
+        )
+        if not any(trying) or time.monotonic() > self._trials_end_at:
+            self.mounts.end_trials()
+        self._explain(at_end=False)
         self._log.prune(time.monotonic())
 
     def work(self) -> bool:
@@ -166,6 +241,7 @@ class Planner:
             order.recoveries += 1
             order.done = True
         for loader in self._loaders.values():
+            loader.streams = dict.fromkeys(loader.streams)
             if loader.upcoming:
                 loader.upcoming.announce_again()
         hopeful = [order.recoveries <= MAX_RECOVERIES for order in orders]
@@ -178,8 +254,8 @@ class Planner:
             self._drop(loader)
         self.learn()
         self.mounts.count_traffic()
+        self._explain(at_end=True)
         self.mounts.close()
-        self._check_mount_is_read(after_samples=1)
 
     def _resume(self) -> None:
         for loader in self._loaders.values():
@@ -189,14 +265,46 @@ class Planner:
             if order and not order.withdrawn and order.recoveries <= MAX_RECOVERIES:
                 order.announce_again()
 
-    def _check_mount_is_read(self, after_samples: int) -> None:
-        datasets = self._datasets.values()
-        unread = not any(files.files_seen for files in datasets) and not self.mounts.bypassed
-        if unread and sum(files.samples_seen for files in datasets) >= after_samples:
-            self._say(
-                "loading samples opens no file on the mount, so nothing is fetched ahead; "
-                "if the script reads the origin's own path, point it to the mount"
-            )
+    def _loader_of(self, pid: int, event: dict[str, Any]) -> _Loader | None:
+        return self._by_worker.get(pid) or self._by_dataset.get((pid, event["dataset_id"]))
+
+    def _places(self, paths: str) -> list[bytes]:
+        """Of paths joined by NUL, those that are on a mount."""
+        places = map(self.mounts.locator.place, filter(None, os.fsencode(paths).split(b"\0")))
+        return list(filter(None, places))
+
+    def _note_held_file(self, loader: _Loader, pids: list[int]) -> None:
+        locator = self.mounts.locator
+        paths = (path for pid in pids for path in held_files(pid))
+        places = [locator.place(path) for path in paths if locator.mount_of(os.fsdecode(path))]
+        loader.held = next(filter(None, places), None)
+        self.mounts.note_read(filter(None, [loader.held]))
+
+    def _explain(self, at_end: bool) -> None:
+        """Say why loaders get no look-ahead, as soon as enough has been seen to tell."""
+        loaders = [loader for loader in self._loaders.values() if loader.samples]
+        for loader in loaders:
+            files, notice = loader.files, None
+            if loader.opens and loader.streamed:
+                waited = loader.samples >= MOUNT_TRIAL_SAMPLES or at_end
+                if waited and not loader.told_files:
+                    notice = notices.about_stream(loader.dataset)
+            elif loader.opens and not loader.asking:
+                notice = notices.about_files(loader.dataset, files)
+            elif not loader.opens and not loader.symlinks_checked and self.mounts.mountpoint:
+                loader.symlinks_checked = at_end or files.samples_seen >= TRIAL_SAMPLES
+                if loader.symlinks_checked:
+                    notice = notices.about_symlinks(loader.dataset, files, self.mounts)
+            if notice:
+                self._say(notice)
+            self._opens_explained |= bool(notice or loader.opens or loader.told_files)
+        if self._opens_explained or self.mounts.bypassed or not self.mounts.watched:
+            return
+        if loaders and (at_end or sum(each.samples for each in loaders) >= PATIENCE_SAMPLES):
+            self._opens_explained = True
+            self.mounts.count_traffic()
+            main = max(loaders, key=lambda loader: loader.samples)
+            self._say(notices.about_no_opens(main.dataset, main.held, self.mounts))
 
     def _advance(self, loader: _Loader) -> bool:
         if loader.current and not loader.current.done:
@@ -225,22 +333,20 @@ class Planner:
             name = f"{loader.name} epoch {order.epoch}"
             order.plan = Announcement(self.mounts.session, name, loader.group)
         order.sent += len(piece)
-        places = loader.files.files(piece)
-        self.plans += bool(places and not order.plan.files)
-        self.planned_files += len(places)
-        order.plan.add(places)
+        self._add(order.plan, loader.files.files(piece))
         if order.whole and order.sent == len(order.indices):
             order.done = True
             order.plan.seal()
         return True
 
+    def _add(self, plan: Announcement, places: list[bytes]) -> None:
+        self.plans += bool(places and not plan.files)
+        self.planned_files += len(places)
+        plan.add(places)
+
     def _withdraw(self, files: SampleFiles) -> None:
         for loader in self._loaders.values():
             if loader.files is files and loader.current:
-                self._say(
-                    f"{loader.dataset} does not open the paths that its attributes suggest; "
-                    "its files are learned in the first epoch instead"
-                )
                 self.mounts.cancel(loader.group)
                 loader.current.done = loader.current.withdrawn = True
                 if loader.upcoming:
@@ -249,4 +355,6 @@ class Planner:
 
     def _drop(self, loader: _Loader) -> None:
         loader.current = loader.upcoming = None
-        self.mounts.cancel(loader.group)
+        workers, loader.streams = loader.streams, {}
+        for group in [loader.group, *map(loader.group_of, workers)]:
+            self.mounts.cancel(group)

@@ -31,16 +31,17 @@ _LABELS = {
 @dataclass(frozen=True)
 class Findings:
     times: Times
-    traffic: Traffic | None  # None: no mount was watched
-    first_epoch_origin_wait_s: float | None  # None: there was no second
+    traffic: Traffic | None  # None: the script is not known to read a mount
+    first_epoch: Traffic | None  # the part of `traffic` before the second, if there was one
     plans: int
     planned_files: int
     cores: int
+    omp_threads: str | None  # the script's OMP_NUM_THREADS
 
 
 def summarize(findings: Findings) -> dict[str, Any]:
     """The report as `--json` prints it."""
-    times = findings.times
+    times, traffic = findings.times, findings.traffic
     causes = _causes(findings)
     share = times.waiting_s / times.training_s
     verdict = max(causes, key=causes.__getitem__) if share >= KEEPS_UP_SHARE else "keeps_up"
@@ -57,7 +58,9 @@ def summarize(findings: Findings) -> dict[str, Any]:
         **asdict(times),
         "waiting_share": share,
         "waiting_s_by_cause": causes,
-        "origin_bytes": findings.traffic.origin_bytes if findings.traffic else None,
+        "origin_bytes": traffic.origin_bytes if traffic else None,
+        "opens": traffic.opens if traffic else None,
+        "origin_opens": traffic.origin_opens if traffic else None,
         "plans": findings.plans,
         "planned_files": findings.planned_files,
         "verdict": verdict,
@@ -86,6 +89,11 @@ def render(report: dict[str, Any]) -> str:
             f"  {format_count(report['plans'], 'plan')} announced; "
             f"{format_size(report['origin_bytes'])} read from the origin"
         )
+    if report["opens"]:
+        lines.append(
+            f"  {report['origin_opens']:,} of {format_count(report['opens'], 'open')} "
+            f"waited for the origin ({report['origin_opens'] / report['opens']:.1%})"
+        )
     for advice in report["advice"]:
         lines += textwrap.wrap(
             advice, WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
@@ -113,22 +121,38 @@ def _causes(findings: Findings) -> dict[str, float]:
 
 
 def _advise_on_origin(findings: Findings) -> Iterator[str]:
-    traffic, first_s = findings.traffic, findings.first_epoch_origin_wait_s
+    traffic = findings.traffic
     assert traffic
-    filling = first_s is None or first_s > (1 - NOTABLE_SHARE) * traffic.origin_wait_s
-    if filling and not traffic.evicted_bytes:
+    first = findings.first_epoch or traffic
+    lasting = traffic.origin_wait_s - first.origin_wait_s > NOTABLE_SHARE * traffic.origin_wait_s
+    fetched_bytes = traffic.origin_bytes - (first.origin_bytes if lasting else 0)
+    if not fetched_bytes:
         yield (
-            "Storage was the limit while the first epoch filled the cache. Later epochs and runs "
-            "read from the cache; `cachefs warm` fills it beforehand."
+            "The origin sent no data meanwhile: the wait was for it to list folders, or to confirm "
+            "that files are unchanged or missing."
         )
+        if traffic.checking_mounts:
+            yield "If the data never changes, mount with --ttl inf."
         return
-    size = format_size(traffic.cache_bytes_needed).replace(" ", "")
-    yield (
-        "Storage is the limit: what the cache does not hold comes from the origin every epoch. "
-        "Mount with a larger cache" + (f" (--size {size})." if traffic.cache_bytes_needed else ".")
-    )
+    if traffic.full_caches and (lasting or first.origin_bytes > traffic.limit_bytes):
+        size = format_size(traffic.cache_bytes_needed).replace(" ", "")
+        yield (
+            "Storage is the limit: the cache is full, and what it does not hold comes from the "
+            "origin every epoch. Mount with a larger cache"
+            + (f" (--size {size})." if traffic.cache_bytes_needed > traffic.limit_bytes else ".")
+        )
+    elif lasting:
+        yield (
+            "Storage was the limit while the cache filled: it has room, but later epochs still "
+            "read files for the first time. `cachefs warm` fills it beforehand."
+        )
+    else:
+        yield (
+            "Storage was the limit while the first epoch filled the cache; `cachefs warm` fills "
+            "it beforehand."
+        )
     if not findings.plans:
-        yield "Nothing was fetched ahead, as the order was unknown; cachefs.announce() can give it."
+        yield "This script's order was not found; cachefs.announce() can give it."
 
 
 def _advise_on_decoding(findings: Findings) -> Iterator[str]:
@@ -136,15 +160,16 @@ def _advise_on_decoding(findings: Findings) -> Iterator[str]:
     cost = (
         f" ({format_duration(times.computing_s / times.samples)} a sample)" if times.samples else ""
     )
-    yield (
-        f"Decoding and transforms keep the script waiting{cost}; faster storage or a larger "
-        "cache will not shorten that."
-    )
+    causes = _causes(findings)
+    if causes["origin"] + causes["other_io"] < KEEPS_UP_SHARE * times.waiting_s:
+        cost += "; faster storage or a larger cache will not shorten that"
+    yield f"Decoding and transforms keep the script waiting{cost}."
     crowded = times.queued_s > NOTABLE_SHARE * times.loading_s
     if crowded and times.helper_threads_s > NOTABLE_SHARE * times.computing_s:
+        unset = "" if findings.omp_threads == "1" else "set OMP_NUM_THREADS=1, and "
         yield (
-            f"Threads inside the workers compete for {format_count(cores, 'core')}: set "
-            "OMP_NUM_THREADS=1, and the like for the decoder (cv2.setNumThreads(0))."
+            f"Threads inside the workers compete for {format_count(cores, 'core')}: {unset}"
+            "turn off the decoder's own threads, as cv2.setNumThreads(0) does."
         )
     elif crowded and times.workers > cores:
         yield (
@@ -160,7 +185,8 @@ def _advise_on_decoding(findings: Findings) -> Iterator[str]:
 
 
 def _advise_on_workers(findings: Findings) -> Iterator[str]:
-    if findings.times.persistent_workers or findings.times.later_stall_s is None:
+    times = findings.times
+    if times.persistent_workers or times.later_stall_s is None or times.epochs < 2:
         yield "Starting the workers took much of this run; a longer one would hardly notice."
     else:
         yield "Workers are started anew for each epoch: pass persistent_workers=True to DataLoader."
@@ -169,13 +195,13 @@ def _advise_on_workers(findings: Findings) -> Iterator[str]:
 def _advise_on_other_io(findings: Findings) -> Iterator[str]:
     if findings.traffic:
         yield (
-            "The loader was blocked, but not by the origin: by the cache's disk, files outside "
-            "the mount, the network or a lock. More workers would overlap those waits."
+            "The loader was blocked by something other than the origin: the cache's disk, files "
+            "outside the mount, the network or a lock. More workers would overlap those waits."
         )
     else:
         yield (
-            "The loader was blocked, probably by storage, and read through no mount. "
-            "`cachefs doctor FOLDER` tells what a cache would gain."
+            "The loader was blocked, perhaps by storage, and was not seen to read through a "
+            "mount. `cachefs doctor FOLDER` tells what a cache would gain."
         )
 
 

@@ -1,4 +1,4 @@
-"""Which files make each sample of one dataset: what its attributes suggest, and what was opened.
+"""Which files make each sample of one dataset: what its records suggest, and what was opened.
 
 What was opened wins. Guesses serve for samples not yet seen, unless those seen refute them.
 Files are places (`cachefs.orders.announce.place_of`). Does no I/O.
@@ -47,6 +47,10 @@ class SampleFiles:
         self._guessed: list[bytes | None] = []
         self._opened: list[bytes | None] = []
         self._guesses, self._memory = _Score(), _Score()
+        self._trial: list[tuple[int, list[bytes]]] = []  # the first samples that opened files
+        self._trial_misses = 0
+        self._refitted = False
+        self.some_guess: bytes | None = None
         self.samples_seen = 0
         self.files_seen = 0
 
@@ -59,7 +63,20 @@ class SampleFiles:
         """The same index opens other files each time."""
         return self._memory.useless
 
+    def examples(self) -> list[tuple[int, list[bytes]]] | None:
+        """Real opens for better guesses to be made from, if any are needed. None: ask later."""
+        if len(self._trial) < TRIAL_SAMPLES and self.samples_seen < 4 * TRIAL_SAMPLES:
+            return None
+        return self._trial if self._trial_misses > (1 - EXACT_SHARE) * TRIAL_SAMPLES else []
+
+    def expect_better_guesses(self) -> None:
+        if not self._refitted:  # else another rank is sending them already
+            self._guessed = [None] * len(self._guessed)
+        self._refitted, self._guesses = True, _Score()
+
     def guess(self, index: int, places: list[bytes]) -> None:
+        if places:
+            self.some_guess = places[0]
         joined = b"\0".join(dict.fromkeys(places))
         if self._make_room(index) and joined != self._guessed[index]:
             if self._guessed[index] is not None:
@@ -74,8 +91,13 @@ class SampleFiles:
         guessed, before = self._guessed[index], self._opened[index]
         if before is not None:
             self._memory.add(_split(before), places)
-        elif guessed:
-            self._guesses.add([self._as_opened(each, places) for each in _split(guessed)], places)
+        else:
+            expected = [self._as_opened(each, places) for each in _split(guessed or b"")]
+            if expected:
+                self._guesses.add(expected, places)
+            if places and len(self._trial) < TRIAL_SAMPLES:
+                self._trial.append((index, places))
+                self._trial_misses += set(expected) != set(places)
         joined = b"\0".join(places)
         self._opened[index] = guessed if joined == guessed else joined
 

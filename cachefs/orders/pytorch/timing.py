@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NS_PER_S = 1e9
+GLIMPSE_BATCHES = 2  # a pass as short only looks at a batch or checks the model, and is no epoch
+GLIMPSE_SHARE = 0.1  # of the longest pass, likewise
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,19 @@ class _Start:
 
 
 @dataclass
+class _Epoch:
+    at_ns: int
+    batches: int = 0
+
+
+@dataclass
 class _Loader:
+    # Shared with the loaders that take the same samples, as one that resumes an epoch does.
+    epochs: list[_Epoch] = field(default_factory=list)
     workers: list[int] = field(default_factory=list)
     persistent: bool = False
     starts: list[_Start] = field(default_factory=list)
     batches: int = 0
-    epochs: int = 0
 
 
 class Timing:
@@ -53,17 +62,15 @@ class Timing:
         self._first_fetch_ns: dict[int, int] = {}
         self._workers: set[int] = set()
         self._sums: defaultdict[str, int] = defaultdict(int)
-        self.epochs = 0
+        self._epochs: defaultdict[tuple[Any, ...], list[_Epoch]] = defaultdict(list)
+        self.omp_threads: str | None = None
 
     def on_pass(self, pid: int, event: dict[str, Any]) -> None:
         loader = self._loaders[pid, event["loader"]]
         loader.workers, loader.persistent = event["workers"], event["persistent"]
+        loader.epochs = self._epochs[pid, event["dataset"], event["sampled"]]
         self._workers.update(loader.workers)
-
-    def on_epoch(self, pid: int, event: dict[str, Any]) -> None:
-        loader = self._loaders[pid, event["loader"]]
-        loader.epochs += not event["interrupted"]
-        self.epochs = max(self.epochs, loader.epochs)
+        self.omp_threads = event["omp_threads"]
 
     def on_step(self, pid: int, event: dict[str, Any]) -> None:
         loader, start, end = self._loaders[pid, event["loader"]], event["start"], event["end"]
@@ -73,6 +80,9 @@ class Timing:
             loader.starts.append(_Start(start, end - start))
         elif event["phase"] == "batch":
             loader.batches += 1
+            if event["begins"] or not loader.epochs:
+                loader.epochs.append(_Epoch(start))
+            loader.epochs[-1].batches += 1
             if loader.starts and loader.starts[-1].workers is None:
                 loader.starts[-1].stall_ns += end - start
                 loader.starts[-1].workers = loader.workers
@@ -95,7 +105,7 @@ class Timing:
         """None if no loader gave a batch."""
         if not any(loader.batches for loader in self._loaders.values()):
             return None
-        (_, name), main = max(self._loaders.items(), key=lambda item: item[1].batches)
+        name, main = self._main()
         peers = [loader for key, loader in self._loaders.items() if key[1] == name]
         stalls = [start.stall_ns / NS_PER_S for start in main.starts]
         starts = [start for loader in self._loaders.values() for start in loader.starts]
@@ -105,7 +115,7 @@ class Timing:
             training_s=sum(end - start for start, end in self._spans.values()) / ranks / NS_PER_S,
             waiting_s=self._sums["waiting"] / ranks / NS_PER_S,
             restarting_s=restarting_ns / ranks / NS_PER_S,
-            epochs=main.epochs or len(main.starts),
+            epochs=len(self.epoch_starts_ns()),
             first_stall_s=stalls[0] if stalls else 0.0,
             later_stall_s=statistics.median(stalls[1:]) if stalls[1:] else None,
             workers=sum(len(loader.workers) for loader in peers),
@@ -117,6 +127,17 @@ class Timing:
             queued_s=self._sums["queued"] / NS_PER_S,
             helper_threads_s=self._sums["helpers"] / NS_PER_S,
         )
+
+    def epoch_starts_ns(self) -> list[int]:
+        """The `start` of each step that began an epoch. Call it only if there are `times`."""
+        epochs = self._main()[1].epochs
+        longest = max((epoch.batches for epoch in epochs), default=0)
+        glimpse = min(max(GLIMPSE_BATCHES, GLIMPSE_SHARE * longest), longest / 2)
+        return [epoch.at_ns for epoch in epochs if epoch.batches > glimpse]
+
+    def _main(self) -> tuple[str, _Loader]:
+        (_, name), main = max(self._loaders.items(), key=lambda item: item[1].batches)
+        return name, main
 
     def _launch_ns(self, start: _Start) -> int:
         """The part of a stall before the first worker began to load; 0 if they were running."""

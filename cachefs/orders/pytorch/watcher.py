@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from cachefs.channel import ChannelError
 from cachefs.orders.pytorch.listener import Event, Listener
+from cachefs.orders.pytorch.mounts import Traffic
 from cachefs.orders.pytorch.planner import Planner
 from cachefs.orders.pytorch.report import Findings
 from cachefs.orders.pytorch.timing import Timing
@@ -19,6 +20,7 @@ from cachefs.printable import printable
 
 LEARN_EVERY_S = 0.1
 COUNT_EVERY_S = 5.0
+MAX_MARKS = 256  # only the second epoch's is needed, but which that is shows only at the end
 FINISH_TIMEOUT_S = 5.0  # a stuck daemon must not keep the command from returning
 
 
@@ -29,7 +31,7 @@ class Watcher:
         self._planner = Planner(mountpoints, self._say)
         self._timing = Timing()
         self._planning = True
-        self._first_epoch_origin_wait_s: float | None = None
+        self._marks: dict[int, Traffic | None] = {}  # the traffic until each epoch's start
         self._thread = threading.Thread(target=self._serve, name="watcher", daemon=True)
 
     def start(self) -> None:
@@ -42,13 +44,15 @@ class Watcher:
         times, planner = self._timing.times(), self._planner
         if times is None:
             return None
+        later_starts_ns = self._timing.epoch_starts_ns()[1:]
         return Findings(
             times=times,
             traffic=planner.mounts.traffic,
-            first_epoch_origin_wait_s=self._first_epoch_origin_wait_s,
+            first_epoch=self._marks.get(later_starts_ns[0]) if later_starts_ns else None,
             plans=planner.plans,
             planned_files=planner.planned_files,
             cores=len(os.sched_getaffinity(0)),
+            omp_threads=self._timing.omp_threads,
         )
 
     def _serve(self) -> None:
@@ -81,20 +85,17 @@ class Watcher:
         if event.kind == "notice":
             self._say(event.fields["text"])
         elif event.kind == "sync":
-            event.reply(mountpoint=self._planner.mounts.mountpoint)
+            event.reply(**self._planner.reply(event.pid))
         elif self._planning:
             if event.kind == "epoch":
                 with self._contained():
-                    self._close_last_epoch()
+                    self._planner.learn()
+            elif event.fields.get("begins") and len(self._marks) < MAX_MARKS:
+                with self._contained():
+                    self._planner.mounts.count_traffic()
+                    self._marks[event.fields["start"]] = self._planner.mounts.traffic
             with self._contained():
                 getattr(self._planner, handler)(event.pid, event.fields)
-
-    def _close_last_epoch(self) -> None:
-        self._planner.learn()
-        mounts = self._planner.mounts
-        if self._timing.epochs > 1 and self._first_epoch_origin_wait_s is None and mounts.traffic:
-            mounts.count_traffic()
-            self._first_epoch_origin_wait_s = mounts.traffic.origin_wait_s
 
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:

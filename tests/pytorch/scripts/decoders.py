@@ -10,7 +10,7 @@ from setups import Sized, loader
 
 class Clips(Sized):
     def __getitem__(self, index):
-        video, poster = f"{index}.mp4", f"{index}.png"
+        video, poster = f"{39 - index}.mp4", f"{39 - index}.png"
         frame = decord.VideoReader(f"{sys.argv[1]}/{video}")[0].asnumpy()
         return f"{video} {poster}", frame.sum() + cv2.imread(f"{sys.argv[1]}/{poster}").sum()
 

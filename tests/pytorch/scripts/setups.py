@@ -9,10 +9,12 @@ import hashlib
 import itertools
 import json
 import os
+import pickle
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -29,6 +31,11 @@ def image(number):
 
 def mask(number):
     return f"{ROOT}/masks/{number:04}.png"
+
+
+def scrambled(index):
+    """No record tells it, so files that are numbered so can only be learned."""
+    return (index * 37 + 11) % 300
 
 
 def read(path):
@@ -73,14 +80,41 @@ class TwoFolders(Sized):
         return load(self.root / self.rows[index]["x"], self.root / self.rows[index]["y"])
 
 
-class Computed(Sized):
+class Nested(Sized):
+    def __init__(self, size):
+        super().__init__(size)
+        self.reader = SimpleNamespace(samples=[(image(n), 0) for n in range(size)])
+
+    def __getitem__(self, index):
+        return load(self.reader.samples[index][0])
+
+
+class Packed(Sized):
+    def __init__(self, size):
+        super().__init__(size)
+        records = [pickle.dumps({"labels": [n], "image": {"path": image(n)}}) for n in range(size)]
+        self.ends = np.cumsum(list(map(len, records)))
+        self.buffer = np.frombuffer(b"".join(records), np.uint8)
+
+    def __getitem__(self, index):
+        return load(
+            pickle.loads(self.buffer[self.ends[index - 1] if index else 0 :])["image"]["path"]
+        )
+
+
+class Numbered(Sized):
     def __getitem__(self, index):
         return load(image(index), mask(index))
 
 
+class Computed(Sized):
+    def __getitem__(self, index):
+        return load(image(scrambled(index)), mask(scrambled(index)))
+
+
 class Batched(Sized):
     def __getitem__(self, index):
-        return load(image(index))
+        return load(image(scrambled(index)))
 
     def __getitems__(self, indices):
         assert type(indices) is list
@@ -92,7 +126,9 @@ class Threaded(Sized):
 
     def __getitem__(self, index):
         self.pool = self.pool or ThreadPoolExecutor(1)
-        return load(image(index), read=lambda path: self.pool.submit(read, path).result())
+        return load(
+            image(scrambled(index)), read=lambda path: self.pool.submit(read, path).result()
+        )
 
 
 class Labelled(Folder):
@@ -102,7 +138,7 @@ class Labelled(Folder):
 
 class Remapped(Folder):
     def __getitem__(self, index):
-        return load(image(200 + index))
+        return load(image(scrambled(index)))
 
 
 class Erratic(Sized):
@@ -113,6 +149,29 @@ class Erratic(Sized):
 class Stream(data.IterableDataset):
     def __iter__(self):
         return (load(image(n)) for n in torch.randperm(40).tolist())
+
+
+def buffer_shuffled(items, size, dice):
+    buffer = []
+    for item in itertools.chain(items, [None] * (size - 1)):
+        buffer += [item] if item else []
+        if len(buffer) == size or not item:
+            place = dice.randint(0, len(buffer) - 1)
+            buffer[place], buffer[-1] = buffer[-1], buffer[place]
+            yield buffer.pop()
+
+
+class Shards(data.IterableDataset):
+    """Each worker takes every other file, shuffles those in a buffer, and reads them through."""
+
+    def __init__(self):
+        self.urls = [image(n) for n in range(40)]
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        mine = itertools.islice(({"url": url} for url in self.urls), worker.id, None, 2)
+        for shard in buffer_shuffled(mine, 6, random.Random(worker.seed)):
+            yield from [load(shard["url"])] * BATCH
 
 
 class ListSampler(data.Sampler):
@@ -138,6 +197,45 @@ class OneByOne(ListSampler):
     def __iter__(self):
         for _ in range(self.size):
             yield random.randrange(self.size)
+
+
+class Counting:
+    """An iterator whose state can be saved."""
+
+    def __init__(self, size):
+        self.order, self.place = torch.randperm(size).tolist(), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.place == len(self.order):
+            raise StopIteration
+        self.place += 1
+        return self.order[self.place - 1]
+
+
+class Resumable(ListSampler):
+    def __iter__(self):
+        return Counting(self.size)
+
+
+class Wrapping(data.DistributedSampler):
+    """Deals out what another sampler yields."""
+
+    def __iter__(self):
+        self.drawn = list(weighted(self.dataset))
+        return (self.drawn[place] for place in super().__iter__())
+
+
+class Dealing:
+    """The second of two processes' batches, after the first few."""
+
+    def __init__(self, sampler):
+        self.batch_sampler, self.num_processes = data.BatchSampler(sampler, BATCH, True), 2
+
+    def __iter__(self):
+        yield from itertools.islice(self.batch_sampler, 5, None, 2)
 
 
 class Repeat:
@@ -197,6 +295,15 @@ SETUPS = {
     "custom_sampler": lambda: loader(Folder(74), lambda d: ListSampler(len(d))),
     "custom_batches": lambda: data.DataLoader(Folder(75), batch_sampler=Buckets(75)),
     "endless": lambda: Endless(Folder(76)),
+    "nested": lambda: loader(Nested(77)),
+    "packed": lambda: loader(Packed(78)),
+    "counting": lambda: loader(Folder(79), lambda d: Resumable(len(d))),
+    "wrapping": lambda: loader(Folder(59), lambda d: Wrapping(d, 2, 0)),
+    "dealing": lambda: data.DataLoader(
+        Folder(150), batch_sampler=Dealing(data.SubsetRandomSampler(range(6, 150)))
+    ),
+    "numbered": lambda: loader(Numbered(89)),
+    "shards": lambda: data.DataLoader(Shards(), batch_size=BATCH, num_workers=2),
     "computed": lambda: loader(Computed(80)),
     "computed_fork": lambda: loader(data.Subset(Computed(99), range(9, 90)), num_workers=2),
     "computed_spawn": lambda: loader(
@@ -228,7 +335,7 @@ def train(name):
             digest.update(generator.get_state().numpy().tobytes() if generator else b"")
         digest.update(repr((random.getstate(), np.random.get_state())).encode())
     dataset = batches.dataset
-    label = f"{type(dataset).__name__}[{len(dataset)}]" if name != "stream" else "Stream"
+    label = type(dataset).__name__ + (f"[{len(dataset)}]" if hasattr(dataset, "__len__") else "")
     return {"name": name, "dataset": label, "epochs": epochs, "digest": digest.hexdigest()}
 
 

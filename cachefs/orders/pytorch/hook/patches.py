@@ -12,23 +12,25 @@ from typing import Any, Callable
 
 from .fetches import Fetch
 from .link import link
+from .streams import Stream
 from .tracker import Tracker
 
 # Kept outside the iterators so that nothing of the hook is copied or pickled with them. A tracker
 # must not refer to its iterator, whose workers stop only when the last reference goes.
 _trackers: weakref.WeakKeyDictionary[Any, Tracker] = weakref.WeakKeyDictionary()
+_streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()  # by fetcher
 
 
 def install(dataloader: Any) -> None:
     """Patch the module `torch.utils.data.dataloader`: wholly, or not at all if it is unfamiliar."""
     iterator, fetch = dataloader._BaseDataLoaderIter, dataloader._utils.fetch
     wrappers: list[tuple[type, str, Callable[..., Any]]] = [
-        (dataloader.DataLoader, "__iter__", _iter),
         (iterator, "__init__", _init),
+        (iterator, "_reset", _reset),
         (iterator, "_next_index", _next_index),
         (iterator, "__next__", _next),
         (fetch._MapDatasetFetcher, "fetch", _fetch),
-        (fetch._IterableDatasetFetcher, "fetch", _fetch),
+        (fetch._IterableDatasetFetcher, "fetch", _fetch_from_stream),
     ]
     methods = [(owner, name, _bind(vars(owner)[name], wrap)) for owner, name, wrap in wrappers]
     for owner, name, method in methods:
@@ -58,14 +60,11 @@ def _init(original: Callable[..., None], self: Any, loader: Any, *rest: Any, **m
         _trackers[self] = Tracker(loader)
 
 
-def _iter(original: Callable[..., Any], self: Any) -> Any:
-    start_ns = time.monotonic_ns()
-    iterator = original(self)
-    tracker = _tracker(iterator)
+def _reset(original: Callable[..., None], self: Any, *rest: Any, **more: Any) -> None:
+    tracker = _tracker(self)
     if tracker:
-        with link.harmless():
-            tracker.waited("start", start_ns)
-    return iterator
+        tracker.starting()
+    original(self, *rest, **more)
 
 
 def _next_index(original: Callable[..., Any], self: Any) -> Any:
@@ -85,7 +84,7 @@ def _next(original: Callable[..., Any], self: Any) -> Any:
     if not tracker:
         return original(self)
     with link.harmless():
-        tracker.send_more()
+        tracker.before_batch()
     start_ns, phase = time.monotonic_ns(), "end"
     try:
         batch = original(self)
@@ -105,4 +104,13 @@ def _fetch(original: Callable[..., Any], self: Any, possibly_batched_index: Any)
     batch = original(self, fetch.index)
     with link.harmless():
         fetch.report()
+    return batch
+
+
+def _fetch_from_stream(original: Callable[..., Any], self: Any, possibly_batched_index: Any) -> Any:
+    batch = _fetch(original, self, possibly_batched_index)
+    with link.harmless():
+        if self not in _streams:
+            _streams[self] = Stream()
+        _streams[self].look(self.dataset, self.dataset_iter)
     return batch

@@ -1,23 +1,23 @@
 """Reads the rest of an epoch's order out of a sampler that has just begun it.
 
-Nearly every sampler shuffles a whole list and then walks it. That list hangs off the suspended
-generators, and can be read without running any of the sampler's code. A list is believed only if
-the items just taken from it are the batch that came out.
+Nearly every sampler shuffles a whole list and then walks it: with a loop or a counter, yielding
+the items or what they point to in another list. That list hangs off the suspended iterators, and
+can be read without running any of the sampler's code. A list is believed only if the items just
+taken from it are the batch that came out.
 """
 
 from __future__ import annotations
 
-import gc
 import itertools
 import operator
-import types
-from typing import Any, Iterator, Sequence, cast
+from typing import Any, Iterator, Sequence, Tuple, cast
 
-MAX_OBJECTS = 256  # looked at in one search
+from .iterators import held_by, near, pipeline, place_of
+from .records import is_array, is_integer
+
 MAX_STRIDE = 4096  # ranks that take turns at one list
 
-_WALKERS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
-_HOLDERS = (types.GeneratorType, types.FrameType, types.CellType, zip, map, enumerate)
+_Walk = Tuple[Sequence[Any], int]  # a list, and the number of items taken from it
 
 
 def as_indices(value: Any) -> list[int] | None:
@@ -34,52 +34,78 @@ def as_indices(value: Any) -> list[int] | None:
         return None
 
 
-def peek(iterator: Any, batch: list[int], shards: int) -> Sequence[Any] | None:
+def peek(iterator: Any, batch: list[int], shards: int, enough: int = 1) -> Sequence[Any] | None:
     """The indices that `iterator` yields from `batch` on, which it has just yielded.
 
     `shards` is the number of processes that are dealt whole batches in turn, as by Accelerate.
+    An order of fewer than `enough` indices is taken for a buffer on the way.
     """
-    orders: list[Sequence[Any]] = []
-    for items, taken in _walked_lists(iterator, len(batch) * shards):
-        if not 0 < taken <= len(items):
-            continue
-        if _is_batch(items[0]):
-            batches = _dealt(items, taken, batch, 1, shards)
-            order = batches and as_indices(list(batches))
-        else:
-            order = _dealt(items, taken, batch, len(batch), shards) or _strided(items, taken, batch)
-        if order:
-            orders.append(order)
-    return max(orders, key=len, default=None)  # the others are buffers on the way
+    for walks in _walks(pipeline(iterator), len(batch), shards):
+        orders = (_order(items, taken, batch, shards) for items, taken in walks)
+        order = max(filter(None, orders), key=len, default=None)
+        if order and len(order) >= enough:
+            return order
+    return None
+
+
+def _walks(iterators: list[Any], width: int, shards: int) -> Iterator[list[_Walk]]:
+    """What may be the order: first what loops walk, then what takes more luck to fit by chance."""
+    places = filter(None, (place_of(each, width * shards) for each in iterators))
+    looped = [(_as_list(items), taken) for items, taken in places]
+    yield looped
+    values = list(near(value for each in iterators for value in held_by(each)))
+    tables = [each for each in values if _holds_indices(each) and len(each) > width]  # not `batch`
+    yield [(_LookedUp(items, table), taken) for items, taken in looped for table in tables]
+    counters = {int(value) for value in values if is_integer(value)}
+    takens = sorted({counter + step for counter in counters for step in (0, 1, width)})
+    yield [(_LookedUp(range(len(table)), table), taken) for table in tables for taken in takens]
+
+
+def _as_list(items: Any) -> Sequence[Any]:
+    if type(items) in (list, range):
+        return items
+    return items.tolist() if is_array(items, "iuOSU") else list(items[:])
+
+
+def _holds_indices(value: Any) -> bool:
+    if type(value) in (list, tuple, range):
+        return bool(value) and bool(as_indices(value[0]))
+    return is_array(value) and value.ndim <= 2
+
+
+class _LookedUp(Sequence[Any]):
+    """`table[position] for position in positions`, worked out only as far as it is asked for."""
+
+    def __init__(self, positions: Sequence[Any], table: Any) -> None:
+        self._positions, self._table = positions, table
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, where: Any) -> Any:
+        if not isinstance(where, slice):
+            return self[where : where + 1][0]
+        positions = self._positions[where]
+        try:
+            rows = list(map(operator.index, positions))
+            if is_array(self._table):
+                return self._table[rows].tolist()
+            return [self._table[row] for row in rows]
+        except (IndexError, TypeError):
+            return [None] * len(positions)
+
+
+def _order(items: Sequence[Any], taken: int, batch: list[int], shards: int) -> Sequence[Any] | None:
+    if not 0 < taken <= len(items):
+        return None
+    if _is_batch(items[0]):
+        batches = _dealt(items, taken, batch, 1, shards)
+        return batches and as_indices(batches[:])
+    return _dealt(items, taken, batch, len(batch), shards) or _strided(items, taken, batch)
 
 
 def _is_batch(item: Any) -> bool:
-    return getattr(item, "ndim", 0) > 0 or isinstance(item, list)
-
-
-def _walked_lists(iterator: Any, most_taken: int) -> Iterator[tuple[Sequence[Any], int]]:
-    """Each sequence that `iterator` is in the middle of, with the number of items taken from it."""
-    found, seen = [iterator], set()
-    for holder in itertools.islice(found, MAX_OBJECTS):
-        kind = type(holder)
-        if id(holder) in seen:
-            continue
-        seen.add(id(holder))
-        if kind in _WALKERS or (kind.__module__, kind.__name__) == ("builtins", "iterator"):
-            _, (items,), *position = holder.__reduce__()
-            if isinstance(items, range) and position == [None]:  # from 3.12 on, only the rest
-                start = items.start - most_taken * items.step
-                yield range(start, items.stop, items.step), most_taken
-            elif position and type(items) in (list, range):
-                yield items, position[0]
-            elif position and type(items) is tuple:
-                yield list(items), position[0]
-            elif position and type(items).__name__ == "ndarray":
-                yield items.tolist(), position[0]
-        elif kind in _HOLDERS or kind.__module__ == "itertools":
-            found += gc.get_referents(holder)
-        elif kind is tuple:
-            found += holder[:4]  # how `zip` holds its iterators
+    return isinstance(item, list) or is_array(item)
 
 
 def _dealt(

@@ -4,6 +4,26 @@ Runs in the thread that iterates. The head of an order goes out before any worke
 rest, and the next epoch's, follow a few milliseconds' worth at each step, so that a long list
 stalls nothing and no thread is alive when workers fork. Every real batch is compared with what was
 foreseen, which also shows where an endless loader's epochs begin.
+
+The hook's events, by their `kind`. Times are `time.monotonic_ns()`, and paths are absolute.
+
+pass      A loader starts over: `loader`, `dataset` (names), `dataset_id`, `streamed`, `sampled`
+          (the sampler's length), `sharded`, `rank`, `workers` (pids), `persistent`, `omp_threads`,
+          `places` (paths that the dataset mentions), `hints` (those that the script does).
+epoch     `loader` starts on a new order. `foreseen`: it is the one sent as upcoming;
+          `interrupted`: the one before was not finished.
+order     More `indices` of the current or `upcoming` order of `loader`, with `guesses` at each
+          one's paths; `last` ends it; `repeat`: the upcoming order is the current again.
+ask       Wants `examples` for `loader` in the next sync's reply: null if it is too early to tell,
+          none if the guesses are good.
+refit     Ends the asking. If `found`, the orders are sent again with better guesses.
+abandon   What was sent of `loader`'s order is wrong.
+files     The `paths` that a worker's stream opens next, after those told before or `anew`; `last`.
+step      The script waited for `loader` from `start` to `end`, for its `phase`: start, batch, end.
+          `begins`: the batch is an epoch's first.
+fetch     A batch was loaded; see `fetches.py`.
+notice    `text` for the user, to be said once.
+sync      Asks for a line in reply, once all before it has been acted on.
 """
 
 from __future__ import annotations
@@ -15,9 +35,10 @@ import time
 import weakref
 from typing import Any, Iterator, Sequence
 
-from .guesses import Guesser, length
+from .guesses import Examples, Guesser, length
 from .link import link
 from .peek import as_indices, peek
+from .records import attributes, text
 from .twins import Twin
 
 PIECE_INDICES = 1024
@@ -26,6 +47,8 @@ SENT_PER_READ = 8  # indices; how much faster than it is read an order goes out,
 MIN_ORDER_INDICES = 256  # a shorter list is a sampler's small buffer, unless the epoch is as short
 MAX_SURPRISES = 3  # batches in a row that were not foreseen, before a pass is given up
 MAX_WRONG_FORECASTS = 2  # of the next epoch, in a row, before a loader gets no more
+MAX_ASKS = 64  # for examples; one a step
+MAX_HINTS = 64
 
 _ADVICE = "cachefs.announce() or `cachefs warm` can give its order"
 
@@ -60,6 +83,8 @@ class _History:
         self.epoch_step = 1
         self.upcoming_head: list[int] | None = None
         self.wrong_forecasts = 0
+        self.asks_left = MAX_ASKS
+        self.examples: Examples = []
 
 
 _dataset_names, _loader_names = _Names(), _Names()
@@ -70,6 +95,8 @@ os.register_at_fork(after_in_child=_histories.clear)
 
 class Tracker:
     def __init__(self, loader: Any) -> None:
+        self._started_ns: int | None = time.monotonic_ns()
+        self._ready_ns = 0
         self._dataset = dataset = loader.dataset
         self._streamed = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
         self._size = None if self._streamed else length(dataset)
@@ -88,33 +115,65 @@ class Tracker:
         self._batch_size = 0
         self._surprises = 0
         self._unsent: Iterator[None] = iter(())
+        self._forecaster: Twin | None = None
+        self._drawn = self._delivered = 0  # batches of this pass; workers keep the first ahead
+        self._epoch_starts = {0}
+
+    def starting(self) -> None:
+        self._started_ns = self._started_ns or time.monotonic_ns()
 
     def before_index(self, iterator: Any) -> None:
         if iterator._sampler_iter is self._sampler_iter:
             return
         self._sampler_iter, self._index_sampler = iterator._sampler_iter, iterator._index_sampler
         self._order, self._position, self._surprises, self._unsent = (), 0, 0, iter(())
-        self._guesser = Guesser(self._dataset)
+        self._drawn, self._delivered, self._epoch_starts = 0, 0, {0}
+        self._guesser = Guesser(self._dataset, self._history.examples)
         link.send(
             "pass",
             loader=self._name,
             dataset=self._dataset_name,
             dataset_id=id(self._dataset),
+            streamed=self._streamed,
+            sampled=length(self._samplers()[-1]),
             sharded=any(map(_is_sharded, self._samplers())),
             rank=_rank(),
             workers=[getattr(worker, "pid", 0) for worker in getattr(iterator, "_workers", ())],
             persistent=self._persistent,
+            omp_threads=os.environ.get("OMP_NUM_THREADS"),
             places=self._guesser.places,
+            hints=_hints(self._dataset),
         )
         if self._streamed:
-            self._give_up("is an IterableDataset, whose order cannot be seen")
+            link.sync()  # its workers tell the rest
         else:
             self._twin = Twin.of(self._index_sampler)
 
     def after_index(self, index: Any) -> None:
-        if self._surprises >= MAX_SURPRISES:
-            return
-        batch = as_indices(index)
+        if not self._streamed and self._surprises < MAX_SURPRISES:
+            self._follow(as_indices(index))
+        self._drawn += 1
+        self._ready_ns = time.monotonic_ns()
+
+    def before_batch(self) -> None:
+        if self._started_ns:  # starting ends when the workers have their first indices
+            self._send_step("start", self._started_ns, max(self._started_ns, self._ready_ns))
+            self._started_ns = None
+        if self._history.asks_left and self._delivered and len(self._order):
+            self._ask_for_examples()
+        pieces = max(MIN_PIECES_PER_STEP, SENT_PER_READ * self._batch_size // PIECE_INDICES)
+        for _ in itertools.islice(self._unsent, pieces):
+            pass
+
+    def waited(self, phase: str, start_ns: int) -> None:
+        begins = phase == "batch" and self._delivered in self._epoch_starts
+        self._delivered += phase == "batch"
+        self._send_step(phase, start_ns, time.monotonic_ns(), begins)
+
+    def _send_step(self, phase: str, start_ns: int, end_ns: int, begins: bool = False) -> None:
+        link.send("step", loader=self._name, phase=phase, start=start_ns, end=end_ns, begins=begins)
+
+    def _follow(self, batch: list[int] | None) -> None:
         if batch is None:
             self._give_up("is not indexed by integers")
         elif not batch:
@@ -130,13 +189,18 @@ class Tracker:
             else:
                 self._begin_epoch(batch)
 
-    def send_more(self) -> None:
-        pieces = max(MIN_PIECES_PER_STEP, SENT_PER_READ * self._batch_size // PIECE_INDICES)
-        for _ in itertools.islice(self._unsent, pieces):
-            pass
-
-    def waited(self, phase: str, start_ns: int) -> None:
-        link.send("step", loader=self._name, phase=phase, start=start_ns, end=time.monotonic_ns())
+    def _ask_for_examples(self) -> None:
+        history = self._history
+        link.send("ask", loader=self._name)
+        examples = link.sync().get("examples", {}).get(self._name)
+        history.asks_left = history.asks_left - 1 if examples is None else 0
+        if history.asks_left:
+            return
+        guesser = Guesser(self._dataset, examples) if examples else self._guesser
+        link.send("refit", loader=self._name, found=guesser.fitted)
+        if guesser.fitted:
+            self._guesser, history.examples, history.upcoming_head = guesser, examples, None
+            self._send_orders(_send_order(self._name, guesser, self._order))
 
     def _begin_epoch(self, batch: list[int]) -> None:
         twin, self._twin = self._twin, None  # it stands for the start of the pass only
@@ -152,27 +216,33 @@ class Tracker:
             history.epoch_step = epoch - history.epoch
         history.epoch, history.upcoming_head = epoch, None
         link.send("epoch", loader=self._name, foreseen=foreseen, interrupted=history.unfinished)
+        if not history.unfinished and length(self._index_sampler) is None:  # it is endless
+            self._epoch_starts.add(self._drawn)
 
-        self._order, self._position = order, 0
+        self._order, self._position, self._forecaster = order, 0, twin
         self._advance(len(batch))
-        pieces = iter(()) if foreseen else _send_order(self._name, self._guesser, order)
+        self._send_orders(iter(()) if foreseen else _send_order(self._name, self._guesser, order))
+
+    def _send_orders(self, pieces: Iterator[None]) -> None:
+        """The head of this epoch's now; the rest, and the next epoch's, over the coming steps."""
         next(pieces, None)
         link.sync()
-        self._unsent = pieces
-        if twin and history.wrong_forecasts < MAX_WRONG_FORECASTS:
+        self._unsent, twin = pieces, self._forecaster
+        if twin and self._history.wrong_forecasts < MAX_WRONG_FORECASTS:
             reseeds = twin.generator is not None and twin.generator is self._seed_generator
-            forecast = _send_forecast(self._name, self._guesser, order, twin, reseeds)
+            forecast = _send_forecast(self._name, self._guesser, self._order, twin, reseeds)
             self._unsent = itertools.chain(pieces, forecast)
 
     def _foresee(self, batch: list[int], twin: Twin | None) -> Sequence[Any] | None:
-        shards = getattr(self._index_sampler, "num_processes", 1)
-        order = peek(self._sampler_iter, batch, shards)
+        samplers = self._samplers()
+        shards = max(attributes(each).get("num_processes", 1) for each in samplers)
+        sizes = [size for size in map(length, [*samplers, self._dataset]) if size]
+        enough = min(MIN_ORDER_INDICES, min(sizes, default=0) // 2)
+        order = peek(self._sampler_iter, batch, shards, enough)
         if twin and len(order or ()) != len(twin):
             order = twin.order()
             return order if as_indices(order[: len(batch)]) == batch else None
-        sizes = [size for size in map(length, [*self._samplers(), self._dataset]) if size]
-        enough = min(MIN_ORDER_INDICES, min(sizes, default=0) // 2)
-        return order if order and len(order) >= enough else None
+        return order
 
     def _advance(self, count: int) -> None:
         self._position += count
@@ -180,7 +250,7 @@ class Tracker:
         self._history.unfinished = len(self._order) - self._position >= count
 
     def _give_up(self, reason: str) -> None:
-        self._surprises, self._unsent = MAX_SURPRISES, iter(())
+        self._surprises, self._order, self._unsent = MAX_SURPRISES, (), iter(())
         self._history.upcoming_head = None
         link.send("abandon", loader=self._name)
         link.send("notice", text=f"{self._dataset_name} {reason}; {_ADVICE}")
@@ -190,8 +260,8 @@ class Tracker:
         """The loader's sampler and those that it wraps, outermost first."""
         chain = [self._index_sampler]
         while len(chain) < 8:
-            attributes = getattr(chain[-1], "__dict__", {})
-            inner = attributes.get("sampler", attributes.get("batch_sampler"))
+            held = attributes(chain[-1])
+            inner = held.get("sampler", held.get("batch_sampler"))
             if inner is None:
                 break
             chain.append(inner)
@@ -226,6 +296,15 @@ def _is_sharded(sampler: Any) -> bool:
     """Whether ranks split one dataset, so that what one learns of a sample holds for the others."""
     names = ("num_replicas", "num_processes", "world_size", "_world_size")
     return any(name in getattr(sampler, "__dict__", ()) for name in names)
+
+
+def _hints(dataset: Any) -> list[str]:
+    """Where else a dataset may get a folder from: the command line, and its module's variables."""
+    module = sys.modules.get(type(dataset).__module__)
+    variables = [value for name, value in vars(module or object).items() if name[:2] != "__"]
+    words = [word.rpartition("=")[2] for word in sys.argv[1:]]
+    paths = [os.path.abspath(each) for each in map(text, [".", *words, *variables]) if each]
+    return list(dict.fromkeys(paths))[:MAX_HINTS]
 
 
 def _rank() -> str | None:

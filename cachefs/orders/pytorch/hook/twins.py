@@ -15,12 +15,13 @@ _PACKAGE = "torch.utils.data."
 
 
 class Twin:
-    """Make one just before the sampler yields its first index; use each method at most once."""
+    """Make one just before the sampler yields its first index."""
 
     def __init__(self, sampler: Any, kind: str) -> None:
         self._kind = kind
         self._sampler = copy.copy(sampler)
         self._order: list[Any] | None = None
+        self._next: list[Any] | None = None
         self.epoch: int | None = sampler.epoch if kind == "DistributedSampler" else None
         self.generator = getattr(sampler, "generator", None)
         if kind not in ("DistributedSampler", "SequentialSampler"):
@@ -50,6 +51,8 @@ class Twin:
 
     def next_order(self, epoch_step: int, draws_worker_seed: bool) -> list[Any] | None:
         """The next epoch's order, or None if it depends on what the script draws until then."""
+        if self._next is not None:
+            return self._next
         if self.epoch is not None:
             self._sampler.epoch = self.epoch + epoch_step
         elif self._kind != "SequentialSampler":
@@ -58,7 +61,8 @@ class Twin:
             self.order()
             if draws_worker_seed:
                 _draw_seed(self._sampler.generator)
-        return list(self._sampler)
+        self._next = list(self._sampler)
+        return self._next
 
 
 def _stock_kind(sampler: Any) -> str | None:
