@@ -195,8 +195,8 @@ class Planner:
         if name := self._asks.pop(pid, None):
             examples = self._loaders[pid, name].files.examples() if self.mounts.mountpoint else []
             path_of = self.mounts.locator.path
-            told: Any = examples and [(i, list(map(path_of, places))) for i, places in examples]
-            reply["examples"] = {name: told}
+            told = [(index, list(map(path_of, places))) for index, places in examples or ()]
+            reply["examples"] = {name: None if examples is None else told}
         return reply
 
     def learn(self) -> None:

@@ -14,7 +14,7 @@ import random
 import time
 import types
 import warnings
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from .guesses import MAX_FOLDERS
 from .iterators import MAX_ITERATORS, held_by, near, place_of, sources
@@ -46,6 +46,10 @@ class _Source(NamedTuple):
 
     key: int  # the id of an object that `upcoming` keeps alive
     upcoming: Callable[[], Iterator[str]]
+    feed: Any = None  # the source that this one draws from
+
+
+_Seen = Dict[int, Tuple[Any, List[_Source]]]  # by id: each iterator, and what it draws from
 
 
 class Stream:
@@ -68,9 +72,9 @@ class Stream:
         if self._folders is None:
             self._folders = [os.getcwd(), *Contents(dataset).folders(MAX_FOLDERS)]
         began = time.thread_time()
-        seen: dict[int, Any] = {}
+        seen: _Seen = {}
         found = {source.key: source for source in self._find(iterator, None, seen)}
-        if any(type(each) is types.GeneratorType and each.gi_running for each in seen.values()):
+        if any(type(it) is types.GeneratorType and it.gi_running for it, _ in seen.values()):
             # One that runs in another thread just now does not show what it holds.
             found = {**{k: v for k, v in self._sources.items() if k not in seen}, **found}
         self._sources = found
@@ -106,11 +110,14 @@ class Stream:
     def _ahead(self, key: int) -> list[str]:
         return list(itertools.islice(self._sources[key].upcoming(), HORIZON_FILES))
 
-    def _find(self, iterator: Any, site: Any, seen: dict[int, Any]) -> list[_Source]:
+    def _find(self, iterator: Any, site: Any, seen: _Seen) -> list[_Source]:
         """The lists of files that `iterator` draws from. `site` is where in the code it is."""
-        if id(iterator) in seen or len(seen) >= MAX_ITERATORS:
-            return []
-        seen[id(iterator)] = iterator
+        if id(iterator) not in seen and len(seen) < MAX_ITERATORS:
+            seen[id(iterator)] = iterator, []  # for those that lead back to it
+            seen[id(iterator)] = iterator, self._search(iterator, site, seen)
+        return seen.get(id(iterator), (None, []))[1]
+
+    def _search(self, iterator: Any, site: Any, seen: _Seen) -> list[_Source]:
         place = place_of(iterator)
         if place:
             namer = self._namer(site, place[0], place[1] - 1)
@@ -121,6 +128,7 @@ class Stream:
             site = iterator.gi_code
         inputs = sources(held)
         found = [s for n, each in enumerate(inputs) for s in self._find(each, (site, n), seen)]
+        found = _outermost(found)
         if type(iterator) is itertools.islice and self._strides:
             return [_strided(source, _step_of(iterator)) for source in found]
         if any(source.key in map(id, inputs) for source in found) or len(found) > 1:
@@ -174,6 +182,14 @@ class Stream:
         return self._namers.get(site)
 
 
+def _outermost(found: list[_Source]) -> list[_Source]:
+    """The code that builds a pipeline may still hold its inner stages."""
+    inner = [source.feed for source in found]
+    for source in inner:
+        inner += [source.feed] if source else []
+    return [source for source in dict.fromkeys(found) if source not in inner]
+
+
 def _naming(ways: list[tuple[str, Field]]) -> Namer:
     def namer(row: Any) -> str:
         names = [(folder, text(follow(row, field))) for folder, field in ways]
@@ -200,7 +216,10 @@ def _walked(loop: Any, namer: Namer) -> _Source:
 
 
 def _strided(source: _Source, step: int) -> _Source:
-    return _Source(source.key, lambda: itertools.islice(source.upcoming(), step - 1, None, step))
+    def upcoming() -> Iterator[str]:
+        return itertools.islice(source.upcoming(), step - 1, None, step)
+
+    return _Source(source.key, upcoming, source)
 
 
 def _buffered(rows: list[Any], dice: random.Random, namer: Namer, feed: list[_Source]) -> _Source:
@@ -215,7 +234,7 @@ def _buffered(rows: list[Any], dice: random.Random, namer: Namer, feed: list[_So
             buffer[place], buffer[-1] = buffer[-1], buffer[place]
             yield buffer.pop()
 
-    return _Source(id(dice), upcoming)
+    return _Source(id(dice), upcoming, *feed)
 
 
 def _resampled(rows: list[Any], dice: random.Random, namer: Namer) -> _Source:
