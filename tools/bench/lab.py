@@ -117,12 +117,16 @@ class Lab(ExitStack):
         return self.cache(name, origin, size_bytes)
 
     def filled(
-        self, dataset: Dataset, origin: SlowOrigin, paths: Sequence[str]
+        self,
+        dataset: Dataset,
+        origin: SlowOrigin,
+        paths: Sequence[str],
+        names: Sequence[str] = NAMES,
     ) -> dict[str, System]:
         """Every chosen system, started, with `paths` in its cache."""
         systems = {
             name: self.enter_context(self.system(name, dataset, origin.path))
-            for name in self.chosen()
+            for name in self.chosen(names)
         }
         for system in systems.values():
             system.fill(paths)

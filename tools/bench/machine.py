@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cachefs import limits
 from tools.bench import BenchError
 
 MIB = 1 << 20
@@ -39,6 +40,32 @@ def chill(folder: Path | None = None) -> None:
         f"RAM is not cold: {sum(resident.values()):,} bytes of {folder} survive drop_caches, "
         f"{resident[worst]:,} of them in {worst.name}; is it mapped by a process, or on a tmpfs?"
     )
+
+
+def touch_memory(size_bytes: int) -> None:
+    """A virtual machine may have handed its free RAM back, which makes a page's first use slow."""
+    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE):
+        pass
+
+
+@contextmanager
+def memory_limit(pids: Iterable[int], spare_bytes: int) -> Iterator[None]:
+    """Moves these processes to a new cgroup, in which they may take only so much more RAM."""
+    is_v1 = (limits.CGROUPS / "memory").is_dir()
+    own = next(folder for folder in limits.cgroup_folders("memory") if folder.is_dir())
+    # In v2, only the root may have both processes and limited children.
+    group = (own if is_v1 else limits.CGROUPS) / f"cachefs-bench-{os.getpid()}"
+    group.mkdir()
+    try:
+        (group / ("memory.limit_in_bytes" if is_v1 else "memory.max")).write_text(str(spare_bytes))
+        for pid in pids:
+            (group / "cgroup.procs").write_text(str(pid))
+        yield
+    finally:
+        for word in (group / "cgroup.procs").read_text().split():
+            with suppress(ProcessLookupError):
+                (own / "cgroup.procs").write_text(word)
+        group.rmdir()
 
 
 def files_below(folder: Path) -> list[Path]:

@@ -8,11 +8,11 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from tools.bench import BenchError
+from tools.bench import BenchError, machine
 from tools.bench.datasets import Files
 from tools.bench.systems import System
 
@@ -103,8 +103,12 @@ def read_epoch(
     work_s: float = 0.0,
     head_bytes: int | None = None,
     cold: bool = True,
+    ram_bytes: int | None = None,
 ) -> Epoch:
-    """Readers take turns through `order`, and keep a core busy for `work_s` after each file."""
+    """Readers take turns through `order`, and keep a core busy for `work_s` after each file.
+
+    With `ram_bytes`, they and the system's own processes share a cgroup with only so much RAM.
+    """
     clock = time.perf_counter
 
     def read(rank: int, pipe: Connection) -> None:
@@ -112,7 +116,7 @@ def read_epoch(
         paths = [f"{system.root}/{path}" for path in dataset.paths(numbers)]
         kept, waited_s = [], 0.0
         pipe.recv()
-        pipe.send("ready")
+        pipe.send(os.getpid())
         pipe.recv()
         for index, path in enumerate(paths):
             start = clock()
@@ -121,8 +125,8 @@ def read_epoch(
             end = clock()
             waited_s += end - start
             kept.append(data if index % _KEEP_EVERY == 0 else _ends(data))
-            while clock() < end + work_s:
-                pass
+            if work_s:
+                _work(work_s)
         pipe.send(waited_s)
         pipe.recv()
         for number, sample in zip(numbers, kept, strict=True):
@@ -133,14 +137,27 @@ def read_epoch(
 
     dataset.content(0)  # builds the tables behind it once, not in each reader
     with workers(readers, read) as pipes:
-        everyone(pipes)
-        if cold:
-            system.chill()
-        start = clock()
-        waited_s = sum(everyone(pipes))
-        seconds = clock() - start
+        with ExitStack() as limit:
+            pids = everyone(pipes)
+            if ram_bytes:
+                limit.enter_context(machine.memory_limit(pids + system.pids(), ram_bytes))
+            if cold:
+                system.chill()
+                machine.touch_memory(min(len(order) * dataset.file_bytes, machine.GIB))
+            start = clock()
+            waited_s = sum(everyone(pipes))
+            seconds = clock() - start
         everyone(pipes)
     return Epoch(len(order), seconds, waited_s)
+
+
+def _work(seconds: float) -> None:
+    """By this thread's CPU time, so that a loader which has to share its core takes longer."""
+    until = time.thread_time() + seconds
+    while (left_s := until - time.thread_time()) > 0:
+        end = time.perf_counter() + left_s
+        while time.perf_counter() < end:
+            pass
 
 
 def _ends(data: bytes) -> tuple[int, bytes, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from tools.bench import BenchError, machine
@@ -9,11 +10,23 @@ from tools.bench.datasets import PIECE_BYTES, Files, LargeFile, noise, shuffled
 from tools.bench.lab import Lab
 from tools.bench.readers import read_epoch
 from tools.bench.results import Table
-from tools.bench.systems import ENGINES, FUSEPY, NAMES, ORIGIN, RCLONE, SSD, System
+from tools.bench.systems import (
+    BASELINE,
+    DIRECT,
+    ENGINES,
+    FUSEPY,
+    NAMES,
+    ORIGIN,
+    RCLONE,
+    SSD,
+    System,
+)
 
 WORK_S = 0.001
+SLOW = (ORIGIN, RCLONE, FUSEPY)
 ORIGIN_SHARE = 10  # the bare origin is slow and has no state, so it reads one file in so many
 TTL_S = 2
+RAM_SHARE = 5  # in `tight`, RAM holds one file in so many
 
 
 def wait(lab: Lab, file_bytes: int) -> Table:
@@ -24,9 +37,9 @@ def wait(lab: Lab, file_bytes: int) -> Table:
         f"{dataset.count:,} cached files of {file_bytes // 1000} kB from a 2 ms origin, in the "
         "warmed order. One loader works 1 ms after each file."
     )
-    waited = table.row("Wait per file, µs", SSD, at_most=(1.0, 0.8) if large else (1.4, 1.2))
+    waited = table.row("Wait per file, µs", SSD, at_most=(0.6, 0.4) if large else (0.9, 0.5))
     floor = table.row("The same from the page cache, µs")
-    cpu = table.row("Daemon CPU per file, µs", at_most=(150,) if large else ())
+    cpu = table.row("Daemon CPU per file, µs", BASELINE, at_most=(0.6, 0.4))
     fetched = table.row("Origin data read, MB", at_most=(0,))
     remounted = table.row("The same after a remount, MB", at_most=(0,))
     origin = lab.origin(lab.in_ram(dataset))
@@ -63,17 +76,59 @@ def rate(lab: Lab, file_bytes: int) -> Table:
         f"{dataset.count:,} cached files of {file_bytes // 1000} kB from a 2 ms origin, shuffled. "
         "Four readers do nothing but read."
     )
-    unordered = table.row("Files/s, no order given", RCLONE, at_least=(3, 4))
-    ordered = table.row("Files/s, warmed order", SSD, at_least=(0.6 if large else 0.45,))
+    unordered = table.row("Files/s, no order given", SSD, at_least=(0.8 if large else 0.85, 1))
+    ordered = table.row("Files/s, warmed order", SSD, at_least=(1 if large else 0.9, 1.3))
     origin = lab.origin(lab.in_ram(dataset))
     systems = lab.filled(dataset, origin, dataset.paths(range(dataset.count)))
-    for repeat, name in lab.rounds(NAMES):
+    for repeat, name in lab.rounds(NAMES, once=SLOW):
         order = shuffled(dataset.count, repeat)[:: ORIGIN_SHARE if name == ORIGIN else 1]
         unordered.add(name, read_epoch(systems[name], dataset, order, readers=4).files_per_s)
-    for repeat, name in lab.rounds((SSD, *ENGINES)):
+    for repeat, name in lab.rounds((SSD, *ENGINES), once=SLOW):
         order = shuffled(dataset.count, 100 + repeat)
         systems[name].announce(dataset.paths(order))
         ordered.add(name, read_epoch(systems[name], dataset, order, readers=4).files_per_s)
+    return table
+
+
+def tight(lab: Lab, file_bytes: int) -> Table:
+    """Files per second without the order, where RAM holds a fifth of the data."""
+    # Never scaled down: the readers themselves need some RAM.
+    dataset = Files(5000 if file_bytes > 100_000 else 30_000, file_bytes)
+    ram_bytes = dataset.total_bytes // RAM_SHARE
+    table = Table(
+        f"{dataset.count:,} cached files of {file_bytes // 1000} kB, shuffled, no order given. "
+        f"Four idle readers and the daemon share a cgroup that gives them {ram_bytes / 1e6:.0f} MB."
+    )
+    targets = (0.75, 0.9) if file_bytes > 100_000 else (0.55, 0.7)
+    speed = table.row("Files/s", SSD, at_least=targets)
+    origin = lab.origin(lab.in_ram(dataset), latency_s=0)
+    names = lab.chosen((SSD, RCLONE, DIRECT))
+    systems = lab.filled(dataset, origin, dataset.paths(range(dataset.count)), names)
+    for repeat, name in lab.rounds(names, once=SLOW):
+        order = shuffled(dataset.count, repeat)
+        epoch = read_epoch(systems[name], dataset, order, readers=4, ram_bytes=ram_bytes)
+        speed.add(name, epoch.files_per_s)
+    return table
+
+
+def busy(lab: Lab) -> Table:
+    """Files per second of loaders that keep every core busy."""
+    dataset, loaders = Files(lab.scaled(3000), 110_000), 2 * len(os.sched_getaffinity(0))
+    table = Table(
+        f"{dataset.count:,} cached files of 110 kB, shuffled. {loaders} loaders, two for each "
+        "core, use 1 ms of CPU after each file."
+    )
+    unordered = table.row("Files/s, no order given", BASELINE, at_least=(1,))
+    ordered = table.row("Files/s, warmed order", BASELINE, at_least=(1,))
+    origin = lab.origin(lab.in_ram(dataset), latency_s=0)
+    names = lab.chosen((SSD, DIRECT))
+    systems = lab.filled(dataset, origin, dataset.paths(range(dataset.count)), names)
+    for row in (unordered, ordered):
+        for repeat, name in lab.rounds(names):
+            order = shuffled(dataset.count, repeat)
+            if row is ordered:
+                systems[name].announce(dataset.paths(order))
+            row.add(name, read_epoch(systems[name], dataset, order, loaders, WORK_S).files_per_s)
     return table
 
 
@@ -81,7 +136,7 @@ def stream(lab: Lab) -> Table:
     """A cached file of several GB, read straight through."""
     dataset = LargeFile(lab.scaled(2048))
     table = Table(f"One cached file of {dataset.pieces:,} MiB, read in pieces of 1 MiB.")
-    speed = table.row("MB/s", SSD, at_least=(0.6, 0.8))
+    speed = table.row("MB/s", SSD, at_least=(0.9, 1.2))
     origin = lab.origin(lab.in_ram(dataset), latency_s=0)
     systems = lab.filled(dataset, origin, [dataset.name])
     origin.set_latency(0.002)
@@ -93,6 +148,7 @@ def stream(lab: Lab) -> Table:
 
 def _read_pieces(system: System, pieces: int) -> float:
     system.chill()
+    machine.touch_memory(pieces * PIECE_BYTES)
     start = time.perf_counter()
     with open(system.root / LargeFile.name, "rb") as file:
         tails = [file.read(PIECE_BYTES)[-64:] for _ in range(pieces)]
