@@ -76,7 +76,7 @@ _EXPOSED_PASSWORD = (
     "--servers",
     type=click.IntRange(1, _MAX_SERVERS),
     metavar="N",
-    help="Processes that answer the kernel.  [default: by the number of cores]",
+    help="The most loops that answer the kernel at once.  [default: by the number of cores]",
 )
 @click.option("--block-size", "block_bytes", type=options.SIZE, hidden=True)
 @options.json_option

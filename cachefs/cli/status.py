@@ -34,5 +34,10 @@ def status(mountpoint: str | None, as_json: bool) -> None:
         if number:
             say()
         say(describe.heading(one))
-        for label, line in [("No answer", one["error"])] if "error" in one else describe.rows(one):
+        rows = [("No answer", one["error"])] if "error" in one else list(describe.rows(one))
+        if advice := one.get("loop_advice"):
+            rows.insert(1, ("Loop", f"Python, which is slower: {advice}"))
+        elif one.get("loop") == "native":
+            rows.insert(1, ("Loop", "native"))
+        for label, line in rows:
             say(f"  {label:{_LABEL_COLUMNS}}{line}")

@@ -14,6 +14,7 @@ from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.prefetch import Prefetcher
+from cachefs.native import loading
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import WAITING, Plan
 from cachefs.state.columns import ENTRIES, FED, NODES, RETIRED, Count, Flag
@@ -61,11 +62,14 @@ class Status:
         is_file = ~tables.have(nodes, RETIRED) & (tables.kinds(nodes) == stat.S_IFREG)
         cached = tables.how_stored(nodes) != Stored.NOTHING
         pinned = np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES) != 0)
+        is_direct = config.engine == "direct"
         return {
             "origin": config.origin,
             "mountpoint": config.mountpoint,
             "cache_dir": config.cache_path,
             "engine": config.engine,
+            "loop": "native" if is_direct and not loading.obstacle() else "python",
+            "loop_advice": loading.obstacle() if is_direct else None,
             "version": __version__,
             "read_only": config.read_only,
             "uptime_s": round(now - state.started_at, 3),

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from cachefs.doctor import disks
 from cachefs.doctor.mounts import survey
 from cachefs.doctor.verdict import MIN_ROOM_BYTES
+from cachefs.native import loading
 from cachefs.store.disk import nearest_existing, unfit_filesystem
 from cachefs.units import format_size
 
@@ -42,7 +43,7 @@ def check_fuse() -> list[Finding]:
         findings.append(check_fusermount())
     if all(finding.level != "fail" for finding in findings):
         findings.append(try_a_mount())
-    return [*findings, *_optional_parts()]
+    return [*findings, check_loop(), *_optional_parts()]
 
 
 def check_kernel(release: str) -> Finding:
@@ -114,6 +115,13 @@ def try_a_mount() -> Finding:
             remedy = "run `cachefs mount --foreground` to see the daemon's log"
             return Finding("FUSE", "fail", f"a trial mount failed: {cause}", remedy)
     return Finding("FUSE", "ok", "a trial mount worked")
+
+
+def check_loop() -> Finding:
+    if obstacle := loading.obstacle():
+        cause, _, remedy = obstacle.partition("; ")
+        return Finding("speed", "warn", f"the slower Python loop would serve: {cause}", remedy)
+    return Finding("speed", "ok", "the native loop would serve cached files")
 
 
 def _optional_parts() -> Iterator[Finding]:

@@ -18,6 +18,7 @@ import numpy as np
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.fetch.bottleneck import Bottleneck
+from cachefs.fetch.bulk_load import BulkLoad
 from cachefs.fetch.lookahead import READER_PAUSE_S, LookAhead
 from cachefs.hits.hits import MOST_FED_BYTES
 from cachefs.origin.workers import Task, Workers
@@ -38,6 +39,7 @@ _REFEED_S = 0.25
 _DISTRUST_S = 600.0
 _TICKS_PER_LEAD = 6
 _PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
+_NO_NODES = np.zeros(0, np.uint32)
 
 
 @dataclass
@@ -70,6 +72,10 @@ class FeedQueue:
         self._slept_at = self._ram_doubted_until = 0.0
         self._dropped = 0
         self._lead_bytes = _MOST_LEAD_BYTES
+        self._bulk_load = BulkLoad(state, self._queue)
+        self._opens: list[np.ndarray] = []
+        if self._feeds:
+            usage.listeners.append(self._opens)
 
     def tick(self) -> None:
         usage = self._usage
@@ -87,16 +93,20 @@ class FeedQueue:
             self._notice_drops(dropped, leads, now)
             for plan, (start, stop) in leads.items():
                 self._run_ahead(plan, start, stop, self._lead_bytes // len(leads))
+            opened = np.concatenate([_NO_NODES, *(opens["node"] for opens in self._opens)])
+            self._opens.clear()
+            is_order_known = bool(leads) and usage.follower.stray_share < 0.5
+        self._bulk_load.step(opened, is_order_known, now)
         if any(plan.fetched_to < len(plan) for plan in delays):
             self._lookahead.wake()
         self._bottleneck.sample(now)
-        self._sleep(now, bool(usage.follower.plans))
+        self._sleep(now)
 
-    def _sleep(self, now: float, has_plans: bool) -> None:
+    def _sleep(self, now: float) -> None:
         board, usage = self._board, self._usage
         if usage.read_at > self._slept_at or self._tick_s < _USUAL_TICK_S:
             self._slept_at = now
-            board.trail_bell.wait(self._tick_s if has_plans else _LONGEST_TICK_S)
+            board.trail_bell.wait(self._tick_s)
             self._tick_s = min(self._tick_s * 1.3, self._longest_tick_s)
             return
         board.flags[Flag.TRAIL_UNWATCHED] = 1
@@ -130,6 +140,8 @@ class FeedQueue:
     def _affordable_tick_s(self) -> float:
         """A tick costs about a millisecond, so tick slowly where every lead is long."""
         files_per_s = max((speed.files_per_s for speed in self._speeds.values()), default=0)
+        if not self._usage.follower.plans and not self._bulk_load.is_loading:
+            return _LONGEST_TICK_S
         if not files_per_s or self._lead_bytes < _MOST_LEAD_BYTES:
             return _USUAL_TICK_S
         files, window_bytes = self._usage.window(self._space.capacity_bytes)
@@ -198,10 +210,16 @@ class FeedQueue:
             plan.marks[positions[kept]] |= ASKED
             positions, entries, nodes = positions[~kept], entries[~kept], nodes[~kept]
         fed[nodes] = QUEUED
-        with contextlib.suppress(BlockingIOError):  # the feeder is behind; the next tick retries
-            for first in range(0, len(entries), _PIPE_ENTRIES):
+        plan.marks[positions[: self._queue(entries)]] |= ASKED
+
+    def _queue(self, entries: np.ndarray) -> int:
+        """Returns how many the feeder has room for. If it is behind, the next tick tries again."""
+        for first in range(0, len(entries), _PIPE_ENTRIES):
+            try:
                 os.write(self._board.feed_in, entries[first : first + _PIPE_ENTRIES].tobytes())
-                plan.marks[positions[first : first + _PIPE_ENTRIES]] |= ASKED
+            except BlockingIOError:
+                return first
+        return len(entries)
 
     def _renew(self, entries: list[int]) -> None:
         since = time.monotonic()

@@ -2,7 +2,7 @@
 
 Each method returns None (or False) when it cannot answer, and the keeper is asked instead. So a
 race with the keeper costs one hop and never a wrong answer. One `Hits` belongs to one lane, and
-so to one thread at a time.
+so to one thread at a time. `native/hits.c` has the same rules: change both.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from cachefs.state.columns import (
     Count,
     Flag,
 )
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
+from cachefs.state.ordering import fence
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Buffer, DamagedError
 
@@ -47,6 +49,7 @@ class Hits:
         self._opens, self._counters = tables.opens[lane], board.counters[lane]
         self._note = TrailWriter(board, lane).note
         self._sizes = tables.sizes
+        self._is_outdated = Invalidations(state).is_pending  # the kernel's pages of it may be
         self._last_block = 0
         self.reader = block_reader(state)
 
@@ -74,7 +77,7 @@ class Hits:
         tables = self._tables
         # Count first: the keeper retires first and then looks at the count.
         self.count_open(node, 1)
-        stored = tables.is_stored(node)
+        stored = tables.is_stored(node) and not self._is_outdated(node)
         tables.fed[node] = fed = _AFTER_AN_OPEN[tables.fed[node]] if stored else 0
         if not stored:
             self.count_open(node, -1)
@@ -112,7 +115,10 @@ class Hits:
 
     def content(self, node: int, offset: int, size: int) -> list[Buffer] | None:
         tables, parts = self._tables, []
-        stamp, first, length = tables.node_stamp[node], tables.node_data[node], self._sizes[node]
+        stamp = tables.node_stamp[node]
+        fence()
+        first, length = tables.node_data[node], self._sizes[node]
+        fence()
         # The keeper clears the stamp before it changes either of the others.
         if not stamp or tables.node_stamp[node] != stamp:
             return None
@@ -134,11 +140,15 @@ class Hits:
 
     def count_open(self, node: int, change: int) -> None:
         self._opens[node] = (self._opens[node] + change) & 0xFFFF
+        fence()
 
     def _fresh(self, entry: int) -> Found | None:
         tables = self._tables
-        until, node = tables.fresh_until[entry], tables.entry_node[entry]
+        until = tables.fresh_until[entry]
+        fence()
+        node = tables.entry_node[entry]
         attrs = ATTRS.unpack_from(tables.node_attrs, node * ATTRS.size)
+        fence()
         valid_s = until - monotonic()
         # The keeper withdraws trust before it rewrites attributes, so these are not torn.
         if valid_s <= 0 or not node or tables.fresh_until[entry] != until:

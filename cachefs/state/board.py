@@ -14,6 +14,7 @@ import numpy as np
 
 from cachefs.state.columns import BOARD, TRAIL_EVENTS, Count, Flag
 from cachefs.state.memory import allocate
+from cachefs.state.ordering import fence
 
 KEEPER_LANE, FEEDER_LANE, FIRST_SERVER_LANE = 0, 1, 2
 
@@ -31,6 +32,9 @@ class Bell:
 
     def __init__(self) -> None:
         self._fd = os.eventfd(0, os.EFD_NONBLOCK)
+
+    def fileno(self) -> int:
+        return self._fd
 
     def ring(self) -> None:
         os.eventfd_write(self._fd, 1)
@@ -50,7 +54,6 @@ class Board:
         self.trails, self.trail_ends = columns["trails"], columns["trail_ends"]
         self.watched_folders, self.priming = columns["watched_folders"], columns["priming"]
         self.trail_bell, self.invalidation_bell = Bell(), Bell()
-        self.server_bells = [Bell() for _ in range(FIRST_SERVER_LANE, lanes)]
         self.feed_out, self.feed_in = os.pipe()  # entries for the feeder, four bytes each
         os.set_blocking(self.feed_in, False)
 
@@ -72,7 +75,9 @@ class TrailWriter:
         end = self._end[0]
         place = end % TRAIL_EVENTS * EVENT.size
         EVENT.pack_into(self._events, place, node, block, pid, uid, monotonic())
+        fence()
         self._end[0] = end + 1
+        fence()
         if self._flags[_TRAIL_UNWATCHED]:
             self._flags[_TRAIL_UNWATCHED] = 0
             self._bell.ring()
@@ -88,8 +93,10 @@ class TrailReader:
 
     def take(self) -> np.ndarray:
         pieces = []
+        fence()  # after `TRAIL_UNWATCHED` was set
         for lane, trail in enumerate(self._board.trails):
             start, end = self._places[lane], self._board.trail_ends[lane][0]
+            fence()
             self._places[lane] = end
             if end - start > TRAIL_EVENTS:
                 self.lost += end - start - TRAIL_EVENTS

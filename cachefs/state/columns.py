@@ -74,10 +74,6 @@ class Flag(enum.IntEnum):
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
     PAGES_DROPPED = enum.auto()  # a file that had been fed, however long ago, had to be read
-    LONE_THREAD = enum.auto()  # the thread that opened last
-    LONE_OPENS = enum.auto()  # and how many opens in a row were its own
-    COMPANION_BEATS = enum.auto()  # counts up while the companion keeps up with that thread
-    OTHERS_UNTIL_MS = enum.auto()  # another thread has just made a request, and may make more
 
 
 class Writer(enum.Flag):

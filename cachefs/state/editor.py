@@ -35,6 +35,7 @@ from cachefs.state.columns import (
 )
 from cachefs.state.index import Index
 from cachefs.state.memory import Column
+from cachefs.state.ordering import fence
 from cachefs.state.tables import GOLDEN, Tables
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
@@ -117,6 +118,7 @@ class Editor:
                 columns.entry_parent[entry] = 0
             columns.entry_name[entry] = self.add_text(name)
             columns.entry_hash[entry] = digest = xxh32_intdigest(name)
+            fence()
             columns.entry_parent[entry] = folder
             self._by_name.add(digest + folder * GOLDEN, entry)
             self.revision += 1
@@ -172,6 +174,7 @@ class Editor:
         with self._lock:
             entry = self._columns.node_entry[node]
             until, fresh_until[entry] = fresh_until[entry], 0
+            fence()
             self._set_attrs(node, attrs)
             self.unmark(node, NO_XATTRS)
             fresh_until[entry] = math.nextafter(until, 0)  # a racing reader sees it move
@@ -231,6 +234,7 @@ class Editor:
                     first = self._take(BLOCKS, count, columns.block_node)
                     np.asarray(columns.block_node[first : first + count])[:] = node
                     columns.node_data[node] = first
+                fence()
                 columns.node_stamp[node] = int.from_bytes(os.urandom(8), "little") | 1
                 self.revision += 1
             return columns.node_stamp[node]

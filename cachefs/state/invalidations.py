@@ -14,6 +14,7 @@ import numpy as np
 from cachefs.state.board import FEEDER_LANE
 from cachefs.state.columns import ENTRIES, NODES, Flag
 from cachefs.state.mount import MountState
+from cachefs.state.ordering import fence
 from cachefs.state.tables import Tables
 
 SHORT_TIMEOUT_S = 1.0  # for names that are absent
@@ -65,5 +66,6 @@ class Invalidations:
 
     def wait_for_feeder(self, node: int) -> None:
         """Once the feeder would refuse `node`, wait out a store of its pages that is under way."""
+        fence()
         while self._board.flags[Flag.FEEDING] == node:
             time.sleep(0.0005)

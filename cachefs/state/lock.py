@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from cachefs.state.ordering import fence
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.0001, 0.004
@@ -18,6 +20,8 @@ class BriefLock:
 
     An ordinary lock is handed to a waiter that must then wait for the GIL. The thread that has the
     GIL soon blocks on the lock in turn, and from then on every section costs two context switches.
+
+    Each section is fenced, a nested one too, so other processes see the sections in their order.
     """
 
     __slots__ = ("_lock",)
@@ -30,8 +34,10 @@ class BriefLock:
         while not self._lock.acquire(False):
             time.sleep(wait_s)
             wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+        fence()
 
     def __exit__(self, *_: object) -> None:
+        fence()
         self._lock.release()
 
 

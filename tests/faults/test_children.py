@@ -18,6 +18,14 @@ from tools.soak.clients import Clients, Mutator, lister, reader
 from tools.soak.dataset import Dataset
 
 
+@pytest.fixture
+def point(request, monkeypatch):
+    """A trap in a server needs the loop that is written in Python."""
+    if "keeper" not in request.param:
+        monkeypatch.setenv("CACHEFS_NATIVE", "0")
+    return request.param
+
+
 def children(fast):
     supervisor = fast.pids[0]
     listed = Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text()
@@ -73,7 +81,7 @@ def test_open_files_outlive_the_keeper_unless_unlinked_and_uncached(data, mount)
     assert (data / "named").read_bytes() == b"before after"
 
 
-@pytest.mark.parametrize("point", ["look up in a server", "look up in the keeper"])
+@pytest.mark.parametrize("point", ["look up in a server", "look up in the keeper"], indirect=True)
 def test_a_request_that_kills_every_successor_gets_eio(data, slow, mount, trigger, point):
     files = make_files(data, 1, 1000)
     (name,) = files
@@ -114,6 +122,7 @@ def test_a_change_that_the_keeper_died_in_fails_and_the_mount_tells_the_truth(
         ("pass a request on", ""),
     ],
     ids=["keeper after its answer", "server after passing it on"],
+    indirect=["point"],
 )
 def test_a_write_is_not_repeated(data, slow, mount, trigger, point, matching):
     trap = sabotage.command(point, sabotage.kill_process_once, trigger, True, matching)

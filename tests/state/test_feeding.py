@@ -1,9 +1,7 @@
-"""What the feeder and the companion do for a reader, seen from outside."""
+"""What the feeder does for a reader, seen from outside."""
 
 import os
 import random
-import signal
-from pathlib import Path
 
 from cachefs import linux
 from tests.harness import eventually, make_files
@@ -58,41 +56,6 @@ def test_an_open_file_is_not_fed(data, mount):
         served = fast.status()["ssd_bytes"]
         assert held.read() == files[order[50]]
         assert fast.status()["ssd_bytes"] == served + 10_000
-
-
-def join_companion(fast, files):
-    """Reads as a lone reader until the companion has come, and returns its pid."""
-    companion, everywhere = fast.pids_of("server")[0], os.sched_getaffinity(0)
-    own_cpu = {max(everywhere)}
-
-    def has_joined():
-        assert {name: fast.read(name) for name in files} == files
-        idle = os.sched_getscheduler(companion) == os.SCHED_IDLE
-        return idle and os.sched_getaffinity(companion) == own_cpu
-
-    os.sched_setaffinity(0, own_cpu)
-    try:
-        eventually(has_joined, 60)
-    finally:
-        os.sched_setaffinity(0, everywhere)
-    return companion
-
-
-def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount):
-    files, fast = make_files(data, 20, 100), mount(data)
-    companion = join_companion(fast, files)
-    eventually(lambda: os.sched_getaffinity(companion) == os.sched_getaffinity(0))
-
-
-def test_the_other_servers_step_in_for_a_companion_that_stalls(data, mount):
-    files, fast = make_files(data, 20, 100), mount(data)
-    companion = join_companion(fast, files)
-    os.kill(companion, signal.SIGSTOP)
-    try:
-        eventually(lambda: ") T " in Path(f"/proc/{companion}/stat").read_text())
-        assert {name: fast.read(name) for name in files} == files
-    finally:
-        os.kill(companion, signal.SIGCONT)
 
 
 def test_feeding_leaves_listings_and_deleted_names_as_they_are(data, mount):

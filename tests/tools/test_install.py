@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -13,8 +12,9 @@ import pytest
 from tools import CHECKOUT
 
 
-def run(*command, cwd):
+def run(*command, cwd, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {**environment, "CACHEFS_NATIVE": "", **variables}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -39,12 +39,13 @@ def files_below(folder):
     return {path.relative_to(folder) for path in paths if path.is_file()}
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_mounts_and_warms(package, tmp_path):
+@pytest.mark.parametrize(("package", "loop"), [(wheel, "native"), (git_url, "python")])
+def test_an_installed_copy_mounts_and_warms(package, loop, tmp_path):
+    """Where there is no compiler, it does so with the Python loop."""
     source, environment = tmp_path / "source", tmp_path / "environment"
-    ignored = shutil.ignore_patterns("__pycache__")
+    ignored = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(CHECKOUT / "cachefs", source / "cachefs", ignore=ignored)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(CHECKOUT / name, source)
     expected = files_below(source / "cachefs")
 
@@ -52,10 +53,12 @@ def test_an_installed_copy_mounts_and_warms(package, tmp_path):
     # editable cachefs, are not.
     venv.create(environment, symlinks=True)
     packages = next(environment.glob("lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    borrowed = [folder for folder in sys.path if folder.endswith("-packages")]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
     pip = environment / "bin/python", "-m", "pip", "install", "--no-index", "--no-compile"
-    run(*pip, "--no-deps", "--no-build-isolation", "-I", package(source), cwd=tmp_path)
-    assert files_below(packages / "cachefs") == expected
+    compiler = {"CC": "no-such-compiler"} if loop == "python" else {}
+    run(*pip, "--no-deps", "--no-build-isolation", "-I", package(source), cwd=tmp_path, **compiler)
+    assert {path for path in files_below(packages / "cachefs") if path.suffix != ".so"} == expected
     shutil.rmtree(source)
 
     def cachefs(*arguments):
@@ -67,6 +70,8 @@ def test_an_installed_copy_mounts_and_warms(package, tmp_path):
     (tmp_path / "index.txt").write_text("a.bin\n")
     cachefs("mount", "origin", "fast", "--cache-dir", "cache", "--min-free", "0")
     try:
+        assert json.loads(cachefs("status", "fast", "--json"))["loop"] == loop
+        assert ("get a C compiler" in cachefs("status", "fast")) == (loop == "python")
         cachefs("warm", "--mount", "fast", "index.txt")
         assert json.loads(cachefs("status", "fast", "--json"))["origin_bytes"] == len(content)
         assert (tmp_path / "fast/a.bin").read_bytes() == content

@@ -15,6 +15,7 @@ from cachefs.config import MountConfig
 from cachefs.engines.direct import abi
 from cachefs.engines.mounting import DEVICE, fusermount, mount_options, mount_refused
 from cachefs.errors import CachefsError
+from cachefs.store.record import Buffer
 
 _MOST_BACKGROUND_REQUESTS = 512
 _READ_AHEAD_KIB = 1024  # so that a file of one block is one request
@@ -30,25 +31,30 @@ def mount(config: MountConfig) -> int:
 def clone(fd: int) -> int:
     """A descriptor with its own queue of requests being answered. Any will do where that fails."""
     with contextlib.suppress(OSError):
-        copy = os.open(DEVICE, os.O_RDWR)
+        copy = os.open(DEVICE, os.O_RDWR | os.O_NONBLOCK)
         try:
             fcntl.ioctl(copy, abi.DEV_IOC_CLONE, abi.U32.pack(fd))
             return copy
         except OSError:
             os.close(copy)
+    os.set_blocking(fd, False)
     return os.dup(fd)
 
 
 def poller(fd: int) -> select.epoll:
-    """What a server waits on. A request wakes the first of them, in order of making, that is free.
+    """What a Python server waits on. A request wakes the first one made that is free.
 
     Blocking reads would wake the servers in turn. This way one does most of the work, with warm
     caches, and the others step in while it waits for the SSD.
     """
-    os.set_blocking(fd, False)
     waiter = select.epoll()
     waiter.register(fd, select.EPOLLIN | linux.EPOLLEXCLUSIVE)
     return waiter
+
+
+def notify(fd: int, code: int, *parts: Buffer) -> None:
+    length = abi.OUT_HEADER.size + sum(map(len, parts))
+    os.writev(fd, (abi.OUT_HEADER.pack(length, code, 0), *parts))
 
 
 def _mount_as_root(config: MountConfig) -> int:

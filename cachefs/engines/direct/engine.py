@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import signal
 
+from cachefs import limits
 from cachefs.config import MountConfig
 from cachefs.control.commands import Commands
-from cachefs.engines.direct import connection
+from cachefs.engines.direct import connection, native
 from cachefs.engines.direct.feeder import Feeder
+from cachefs.engines.direct.pages import Pages, PythonPages
 from cachefs.engines.direct.relay import Relay
 from cachefs.engines.direct.requests import Handlers
 from cachefs.engines.direct.server import Server
-from cachefs.engines.direct.slots import Slots
+from cachefs.engines.direct.slots import MOST_SERVERS, Slots
 from cachefs.fs.filesystem import Filesystem
+from cachefs.native import loading
 from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, KEEPER_LANE
 from cachefs.state.mount import MountState
 
@@ -22,17 +25,20 @@ class DirectEngine:
     survives_deaths = True
 
     def __init__(self, config: MountConfig) -> None:
-        # A server blocks while the SSD reads, so a few more than a quarter of the cores keep up.
-        self._servers = config.servers or min(max(len(os.sched_getaffinity(0)) // 4, 3), 8)
-        self._servers += 1  # the companion
-        self._config = config
+        self._config, self._is_native = config, loading.obstacle() is None
+        cores = limits.usable_cores()
+        if self._is_native:  # and the companion. A loop that the load does not need stays asleep.
+            self._servers, processes = min((config.servers or max(cores, 2)) + 1, MOST_SERVERS), 1
+        else:  # A server blocks while the SSD reads, so a few more than a quarter keep up.
+            self._servers = processes = config.servers or min(max(cores // 4, 3), 8)
         self.roles = {KEEPER_LANE: "keeper", FEEDER_LANE: "feeder"}
-        self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(self._servers))
+        self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(processes))
 
     def mount(self) -> None:
         self._fd = connection.mount(self._config)
         self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
-        self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
+        if not self._is_native:
+            self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
 
     def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
         handlers = Handlers(filesystem, commands, state.config.ttl_s)
@@ -45,7 +51,14 @@ class DirectEngine:
             # If all the others die, their requests must end even though the feeder waits on one.
             for fd in self._slots.server_fds:
                 os.close(fd)
-            Feeder(state, self._fd).run()
+            Feeder(state, self._fd, self._pages(state)).run()
+        elif self._is_native:
+            native.serve(state, self._slots)
         else:
             number = lane - FIRST_SERVER_LANE
-            Server(state, self._slots, number).serve(self._pollers[number])
+            Server(state, self._slots, number, lane).serve(self._pollers[number])
+
+    def _pages(self, state: MountState) -> Pages:
+        if self._is_native:
+            return native.pages(state, self._slots, self._fd)
+        return PythonPages(state, self._fd)

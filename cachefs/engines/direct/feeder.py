@@ -1,59 +1,40 @@
 """The feeder process: puts the files that a reader will open next into the kernel's page cache.
 
 It also sends the keeper's notices. Both kinds of notification can block behind a request, so they
-come from a process that answers none. A store carries no version, so it must be ordered with
-writes: `Flag.FEEDING` is set before the last look at the node, and an open or a notice first makes
-itself known and then waits for that flag to move.
+come from a process that answers none.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
-import itertools
 import logging
 import os
 import select
 import stat
 import threading
-import time
 
-from cachefs.engines.direct import abi
+import numpy as np
+
+from cachefs.engines.direct import abi, connection
+from cachefs.engines.direct.pages import Pages
 from cachefs.engines.direct.priming import Primer
-from cachefs.hits.hits import MOST_FED_BYTES, MOST_READ_BYTES, Hits
-from cachefs.state.board import FEEDER_LANE
-from cachefs.state.columns import (
-    BARS_OPEN,
-    ENTRIES,
-    FED,
-    NODES,
-    QUEUED,
-    RETIRED,
-    ROOT,
-    Count,
-    Flag,
-)
+from cachefs.state.columns import ENTRIES, NODES, QUEUED, RETIRED, ROOT
 from cachefs.state.invalidations import Invalidations, unsent
 from cachefs.state.mount import MountState
-from cachefs.store.batch import MOST_READS, ReadBatch
-from cachefs.store.record import Buffer
 
 log = logging.getLogger(__name__)
 
-_FEEDING = int(Flag.FEEDING)
 _NICENESS = -10  # a reader that overtakes the feeder pays more for a file than the feeder would
-_MOST_TAKEN = 256
+_MOST_TAKEN = 512
 
 _File = tuple[int, int]  # its entry and its node
 
 
 class Feeder:
-    def __init__(self, state: MountState, fd: int) -> None:
-        self._tables, self._board, self._fd = state.tables, state.board, fd
-        self._counters = state.board.counters[FEEDER_LANE]
-        self._hits, self._invalidations = Hits(state, FEEDER_LANE), Invalidations(state)
-        self._primer = Primer(state)
-        self._queue: list[_File] = []
+    def __init__(self, state: MountState, fd: int, pages: Pages) -> None:
+        self._tables, self._board, self._fd, self._pages = state.tables, state.board, fd, pages
+        self._invalidations, self._primer = Invalidations(state), Primer(state)
+        self._entries = self._nodes = np.zeros(0, np.uint32)  # the queue
         self._asked = select.poll()
         self._asked.register(state.board.feed_out, select.POLLIN)
 
@@ -62,59 +43,39 @@ class Feeder:
         with contextlib.suppress(PermissionError):
             os.nice(_NICENESS)
         files: list[_File] = []
-        for batch in itertools.cycle([ReadBatch(self._hits.reader) for _ in range(2)]):
-            coming = self._begin(batch, wait=not files)
+        while True:  # the disk reads each batch while the one before is stored
+            coming = self._begin(wait=not files)
             self._feed_all(files)
-            batch.finish()
+            self._pages.finish_batch()
             files = coming
 
-    def _begin(self, batch: ReadBatch, wait: bool) -> list[_File]:
+    def _begin(self, wait: bool) -> list[_File]:
         """Take the next files off the queue, and start to read their first blocks."""
-        tables, queue = self._tables, self._queue
-        if len(queue) < MOST_READS and self._asked.poll(None if wait and not queue else 0):
-            entries = array.array("I", os.read(self._board.feed_out, 4 * _MOST_TAKEN))
-            queue += [(entry, tables.entry_node[entry]) for entry in entries]
-        # Leave out what the reader got to first, and what a lookup would have to wait for.
-        now, fed, fresh_until = time.monotonic(), tables.fed, tables.fresh_until
-        files = [(e, n) for e, n in queue[:MOST_READS] if fed[n] == QUEUED and fresh_until[e] > now]
-        count = batch.start([tables.place(tables.node_data[node]) for _, node in files])
-        queue[:MOST_READS] = files[count:]
-        return files[:count]
+        tables, entries, nodes = self._tables, self._entries, self._nodes
+        if not len(entries) and self._asked.poll(None if wait else 0):
+            entries = np.frombuffer(os.read(self._board.feed_out, 4 * _MOST_TAKEN), np.uint32)
+            nodes = tables.nodes_of(entries)
+            # Leave out what the reader got to first, and what a lookup would have to wait for.
+            due = (np.asarray(tables.fed)[nodes] == QUEUED) & (tables.fresh_s(entries) > 0)
+            entries, nodes = entries[due], nodes[due]
+        count = self._pages.start_batch(nodes)
+        self._entries, self._nodes = entries[count:], nodes[count:]
+        return list(zip(entries[:count].tolist(), nodes[:count].tolist(), strict=True))
 
     def _feed_all(self, files: list[_File]) -> None:
+        fed, make_known, feed = self._tables.fed, self._primer.make_known, self._pages.feed
         for entry, node in files:
-            if self._tables.fed[node] != QUEUED:
+            if fed[node] != QUEUED:
                 continue
             try:
-                self._primer.make_known(entry, node)
+                make_known(entry, node)
                 try:
-                    self._feed(node)
+                    feed(node)
                 except FileNotFoundError:  # the kernel has only just dropped the inode
                     self._primer.look_up(entry)
-                    self._feed(node)
+                    feed(node)
             except OSError:
                 pass  # then the reader asks for it
-
-    def _feed(self, node: int) -> None:
-        tables, flags = self._tables, self._board.flags
-        stamp, size = tables.node_stamp[node], tables.sizes[node]
-        for offset in range(0, min(size, MOST_FED_BYTES), MOST_READ_BYTES):
-            parts = self._hits.content(node, offset, MOST_READ_BYTES)
-            flags[_FEEDING] = node
-            try:
-                # An open file may be written, and its reads lock pages. A store that waits for a
-                # page cannot be killed, and would keep a dead daemon's callers hanging.
-                taken = tables.open_count(node) or tables.node_flags[node] & BARS_OPEN
-                outdated = tables.node_stamp[node] != stamp or tables.fed[node] != QUEUED
-                if not parts or taken or outdated:
-                    return
-                length = sum(map(len, parts))
-                self._notify(abi.NOTIFY_STORE, abi.STORE_OUT.pack(node, offset, length), *parts)
-            finally:
-                flags[_FEEDING] = 0
-            self._counters[Count.FED_BYTES] += length
-        if tables.fed[node] == QUEUED:
-            tables.fed[node] = FED
 
     def _notify_or_die(self) -> None:
         try:
@@ -150,14 +111,12 @@ class Feeder:
         node = tables.entry_node[entry]
         lives_on = stat.S_ISDIR(tables.modes[node]) and not tables.has(node, RETIRED)
         header = abi.INVAL_ENTRY_OUT.pack(parent, len(name), abi.EXPIRE_ONLY if lives_on else 0)
-        self._notify(abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
+        connection.notify(self._fd, abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
 
     def _forget_node(self, node: int) -> None:
         self._invalidations.wait_for_feeder(node)
         # A retired node's pages are the old bytes that its open files are entitled to.
         first_byte = -1 if self._tables.has(node, RETIRED) else 0
-        self._notify(abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0))
-
-    def _notify(self, code: int, *parts: Buffer) -> None:
-        length = abi.OUT_HEADER.size + sum(map(len, parts))
-        os.writev(self._fd, (abi.OUT_HEADER.pack(length, code, 0), *parts))
+        connection.notify(
+            self._fd, abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0)
+        )

@@ -2,6 +2,7 @@
 
 It holds no state of its own, so any number can run and any can be killed. This is the hot path:
 a cached file costs an OPEN, Python's IOCTL, a RELEASE, and a LOOKUP and a READ unless it was fed.
+The native loop (`native/loop.c`) gives the same answers, and runs instead where it was built.
 """
 
 from __future__ import annotations
@@ -14,60 +15,65 @@ import os
 import select
 import time
 
-from cachefs.engines.direct import abi, companion, priming
+from cachefs.engines.direct import abi, priming
 from cachefs.engines.direct.abi import GETATTR, IOCTL, LOOKUP, OPEN, READ, RELEASE
 from cachefs.engines.direct.slots import (
     FILLING,
     FREE,
     MOST_ATTEMPTS,
     QUEUED,
+    READING,
     SLOTS_PER_SERVER,
     Slots,
 )
 from cachefs.hits.hits import Hits
-from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE
-from cachefs.state.columns import NO_XATTRS, Count, Flag
+from cachefs.state.board import FEEDER_LANE
+from cachefs.state.columns import NO_XATTRS, Count
 from cachefs.state.mount import MountState
+from cachefs.state.ordering import fence
 
 log = logging.getLogger(__name__)
 
 _BODY = abi.IN_HEADER.size
-_OPENED = abi.OPEN_OUT.pack(0, abi.FOPEN_KEEP_CACHE | abi.FOPEN_NOFLUSH)
-_SMALL_READ_BYTES = 256 << 10
-_LONE_THREAD = int(Flag.LONE_THREAD)
+_OPENED = abi.OPEN_OUT.pack(0, abi.OPENED_FLAGS)
 _FREE = bytes([FREE])
 _FOR_A_HANDLE = (abi.FLUSH, abi.READDIRPLUS, abi.RELEASEDIR)
 _UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
 
 
 class Server:
-    def __init__(self, state: MountState, slots: Slots, number: int) -> None:
-        lane = FIRST_SERVER_LANE + number
+    def __init__(self, state: MountState, slots: Slots, number: int, lane: int) -> None:
         self._tables, self._slots, self._number = state.tables, slots, number
         self._board, self._counters = state.board, state.board.counters[lane]
-        self._state, self._flags = state, state.board.flags
+        self._state = state
         self._fd = slots.server_fds[number]
         self._hits = Hits(state, lane)
         self._intake = slots.request(slots.intake(number))
         self._own_slots = range(number * SLOTS_PER_SERVER, (number + 1) * SLOTS_PER_SERVER)
 
-    def serve(self, poller: select.epoll) -> None:
-        """Returns when the filesystem has been unmounted."""
+    def take_over(self) -> None:
+        """Finish what the last server of this number was doing when it died."""
+        slots = self._slots
         # A process that is killed during a page fault inside the kernel's copy fails the request.
         self._intake[:: mmap.PAGESIZE] = self._intake[:: mmap.PAGESIZE].tobytes()
-        length = self._intake[:4].cast("I")
-        if length[0]:
+        for slot in self._own_slots:
+            if slots.states[slot] == READING:
+                slots.states[slot] = QUEUED
+            if slots.states[slot] == QUEUED:  # it may have died just before ringing
+                slots.ring(slot)
+        if abi.U32.unpack_from(self._intake)[0]:
             self._resume()
-        self._slots.attempts[self._slots.intake(self._number)] = 0
-        fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self._handle
-        wait = (
-            companion.Companion(self._board, poller)
-            if self._number == companion.COMPANION
-            else companion.Ordinary(self._board, self._number, poller)
-        ).wait
+        abi.U32.pack_into(self._intake, 0, 0)
+        slots.attempts[slots.intake(self._number)] = 0
+
+    def serve(self, poller: select.epoll) -> None:
+        """Returns when the filesystem has been unmounted."""
+        self.take_over()
+        length = self._intake[:4].cast("I")
+        fd, buffers, readv, handle = self._fd, (self._intake,), os.readv, self.handle
         while True:
             length[0] = 0
-            wait()
+            poller.poll(None, 1)
             try:
                 readv(fd, buffers)
             except OSError as error:
@@ -85,13 +91,12 @@ class Server:
                 log.exception("internal error")
                 self._fail(errno.EIO)
 
-    def _handle(self) -> None:
+    def handle(self) -> None:
+        """Answer the request in the intake, or pass it on."""
         request, hits = self._intake, self._hits
         length, opcode, unique, node, uid, _, pid = abi.IN_HEADER.unpack_from(request)
         body: bytes | None = None
         code = 0
-        if pid and pid != self._flags[_LONE_THREAD]:
-            companion.note_other_thread(self._board, pid)
         if opcode == IOCTL:
             if not request[_BODY + 8] & abi.IOCTL_DIR:
                 body, code = b"", -errno.ENOTTY
@@ -99,15 +104,11 @@ class Server:
             access = request[_BODY] & os.O_ACCMODE
             if hits.open(node, access, pid, uid):
                 body = _OPENED
-            if access != os.O_WRONLY:
-                companion.note_open(self._board, pid)
         elif opcode == RELEASE:
             if not abi.U64.unpack_from(request, _BODY)[0] and hits.release(node):
                 body = b""
         elif opcode == READ:
             _, offset, size = abi.READ_IN.unpack_from(request, _BODY)
-            if size > _SMALL_READ_BYTES:
-                companion.dismiss(self._board)
             parts = hits.read(node, offset, size, pid)
             if parts is not None:
                 header = abi.OUT_HEADER.pack(16 + sum(map(len, parts)), 0, unique)
@@ -160,6 +161,7 @@ class Server:
         slots.last_filled[self._number] = slot
         slots.request(slot)[:length] = self._intake[:length]
         slots.attempts[slot] = 0
+        fence()
         slots.states[slot] = QUEUED
         slots.ring(slot)
 
@@ -175,8 +177,8 @@ class Server:
             slots.request(filling)[:_BODY] = bytes(_BODY)
             slots.states[filling] = FREE
         if abi.IN_HEADER.unpack_from(slots.request(last))[1:3] == (opcode, unique):
-            slots.ring(last)  # it was passed on; twice would apply a change twice
-        elif slots.attempts[intake] >= MOST_ATTEMPTS:
+            return  # it was passed on; twice would apply a change twice
+        if slots.attempts[intake] >= MOST_ATTEMPTS:
             self._fail(errno.EIO)
         elif opcode == RELEASE and not abi.U64.unpack_from(self._intake, _BODY)[0]:
             self._pass_on(
@@ -184,7 +186,7 @@ class Server:
             )  # better counted open than twice closed
         else:
             with contextlib.suppress(FileNotFoundError):
-                self._handle()
+                self.handle()
 
     def _fail(self, code: int) -> None:
         unique = abi.IN_HEADER.unpack_from(self._intake)[2]

@@ -15,10 +15,12 @@ from cachefs.engines.direct.abi import OUT_HEADER, REQUEST_BYTES
 from cachefs.state.memory import shared_bytes
 
 SLOTS_PER_SERVER = 1024
+MOST_SERVERS = 64  # so that a slot's number fits `NUMBER`
 MOST_ATTEMPTS = 8  # a request that was there at this many deaths is taken to be their cause
 
-# A server moves a slot from FREE to QUEUED, and the keeper from there back to FREE.
-FREE, FILLING, QUEUED, STARTED = range(4)
+# A server moves a slot from FREE to QUEUED, and the keeper from there back to FREE. A native
+# loop also keeps a READ in one, as READING, while the disk works on it.
+FREE, FILLING, READING, QUEUED, STARTED = range(5)
 
 NUMBER = struct.Struct("<H")
 
@@ -29,7 +31,7 @@ class Slots:
     def __init__(self, server_fds: list[int]) -> None:
         servers, count = len(server_fds), len(server_fds) * SLOTS_PER_SERVER
         self.server_fds = server_fds
-        self._memory = memoryview(shared_bytes((count + servers) * REQUEST_BYTES))
+        self.memory = memoryview(shared_bytes((count + servers) * REQUEST_BYTES))
         self.states = shared_bytes(count)
         self.attempts = shared_bytes(count + servers)
         self.last_filled = memoryview(shared_bytes(2 * servers)).cast("H")
@@ -37,7 +39,7 @@ class Slots:
         self.count = count
 
     def request(self, slot: int) -> memoryview:
-        return self._memory[slot * REQUEST_BYTES : (slot + 1) * REQUEST_BYTES]
+        return self.memory[slot * REQUEST_BYTES : (slot + 1) * REQUEST_BYTES]
 
     def intake(self, server: int) -> int:
         """The number under which a server's intake has its request and its attempts."""

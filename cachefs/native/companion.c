@@ -1,0 +1,101 @@
+#include "companion.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { CROWDED_CHECKS = 3, PROCESSOR_FIELD = 37, RUNNABLE_FIELD = 3 };
+static const double FOLLOW_S = 0.003, STARVED_S = 0.25, LEAST_REST_S = 0.05, MOST_REST_S = 30;
+
+static struct visit {
+    cpu_set_t allowed;
+    int reader_fd; /* 0 until it is opened */
+    long cpu, machine_cpus;
+    unsigned crowded;
+    uint64_t opens;
+    double checked_at, followed_at;
+    bool must_rest;
+} visit;
+static double rest_s;
+
+/* Of a file in /proc: the number behind so many spaces, counted from its last ')' if it has one. */
+static long read_field(int fd, int field) {
+    char line[1024];
+    ssize_t length = pread(fd, line, sizeof line - 1, 0);
+    if (length <= 0)
+        return -1;
+    line[length] = 0;
+    const char *at = strrchr(line, ')') ?: line;
+    while (at && field--)
+        at = strchr(at + 1, ' ');
+    return at ? strtol(at, NULL, 10) : -1;
+}
+
+long runnable_threads(void) {
+    static _Thread_local int fd = -1;
+    if (fd < 0)
+        fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    return read_field(fd, RUNNABLE_FIELD);
+}
+
+static bool is_of_use(uint64_t opens, double now) {
+    if (opens == visit.opens)
+        return false; /* the reader has paused */
+    bool starved = visit.checked_at && now - visit.checked_at > STARVED_S;
+    visit.checked_at = now;
+    visit.opens = opens;
+    /* Of the runnable threads, one is this one, which yields to the reader. */
+    visit.crowded = runnable_threads() - 1 > visit.machine_cpus ? visit.crowded + 1 : 0;
+    visit.must_rest = starved || visit.crowded >= CROWDED_CHECKS;
+    rest_s = starved ? MOST_REST_S : rest_s * (visit.must_rest ? 2 : 0.99);
+    rest_s = LEAST(MOST(rest_s, LEAST_REST_S), MOST_REST_S);
+    return !visit.must_rest;
+}
+
+/* The scheduler moves the reader every few dozen files. */
+static bool follow(void) {
+    long cpu = read_field(visit.reader_fd, PROCESSOR_FIELD);
+    if (cpu < 0 || cpu >= CPU_SETSIZE || !CPU_ISSET((size_t)cpu, &visit.allowed))
+        return false;
+    if (cpu == visit.cpu)
+        return true;
+    cpu_set_t only;
+    CPU_ZERO(&only);
+    CPU_SET((size_t)(visit.cpu = cpu), &only);
+    return !sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}) &&
+           !sched_setaffinity(0, sizeof only, &only);
+}
+
+static bool arrive(uint32_t thread) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%u/task/%u/stat", thread, thread);
+    visit.cpu = -1;
+    visit.machine_cpus = sysconf(_SC_NPROCESSORS_ONLN);
+    visit.reader_fd = open(path, O_RDONLY | O_CLOEXEC); /* fails in another pid namespace */
+    return visit.reader_fd > 0 && !sched_getaffinity(0, sizeof visit.allowed, &visit.allowed);
+}
+
+bool stay_with(uint32_t thread, uint64_t opens) {
+    double now = monotonic();
+    if (now - visit.followed_at < FOLLOW_S)
+        return true;
+    if (!visit.reader_fd && !arrive(thread))
+        return false;
+    if (now - visit.checked_at >= RECHECK_MS * 1e-3 && !is_of_use(opens, now))
+        return false;
+    visit.followed_at = now;
+    return follow();
+}
+
+void leave_reader(void) {
+    if (visit.reader_fd > 0) {
+        close(visit.reader_fd);
+        sched_setaffinity(0, sizeof visit.allowed, &visit.allowed);
+    }
+    if (visit.must_rest)
+        sleep_for(rest_s);
+    visit = (struct visit){0};
+}
