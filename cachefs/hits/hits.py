@@ -14,9 +14,11 @@ from cachefs.attrs import ATTRS
 from cachefs.state.board import TrailWriter
 from cachefs.state.columns import (
     BARS_LOOKUP,
+    BARS_READ,
     FED_AND_OPENED,
     FED_EARLIER,
     HELD,
+    PRIVATE,
     RETIRED,
     Count,
     Flag,
@@ -39,6 +41,7 @@ _RAM_OPENS, _SSD_OPENS, _SSD_BYTES = (
     int(Count.SSD_OPENS),
     int(Count.SSD_BYTES),
 )
+_ACCESS = os.O_ACCMODE | os.O_TRUNC
 _FEEDING = int(Flag.FEEDING)
 _FEEDER_POLL_S, _FEEDER_PATIENCE_S = 0.00002, 0.1
 
@@ -65,10 +68,12 @@ class Hits:
         found = self._fresh(self._tables.node_entry[node])
         return found if found and found[0] == node else None
 
-    def open(self, node: int, access: int, pid: int, uid: int) -> bool:
+    def open(self, node: int, flags: int, pid: int, uid: int) -> bool:
         """Open a wholly stored file for reading. Hit or not, a reader leaves its trail here."""
-        is_hit = access == os.O_RDONLY and self._open(node)
-        if access != os.O_WRONLY:  # only now: a hit that is noted but not open may be evicted
+        tables = self._tables
+        is_admitted = not tables.node_flags[node] & PRIVATE or tables.admitted[node] == uid + 1
+        is_hit = flags & _ACCESS == os.O_RDONLY and is_admitted and self._open(node)
+        if flags & os.O_ACCMODE != os.O_WRONLY:  # only now: noted but not open, it may be evicted
             self._note(node, 0, pid, uid)
         return is_hit
 
@@ -121,6 +126,8 @@ class Hits:
         fence()
         # The keeper clears the stamp before it changes either of the others.
         if not stamp or tables.node_stamp[node] != stamp:
+            return None
+        if tables.node_flags[node] & BARS_READ or self._is_outdated(node):
             return None
         stop = min(offset + size, length)
         self.reader.rewind()

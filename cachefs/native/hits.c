@@ -30,6 +30,15 @@ bool is_stored(uint32_t node) {
     return whole && node_stamp[node] && !(node_flags[node] & BARS_OPEN);
 }
 
+/* The kernel has yet to be told to forget the node's pages and attributes. */
+static bool is_outdated(uint32_t node) {
+    return node_asked[node] != node_sent[node];
+}
+
+bool is_readable(uint32_t node) {
+    return !(node_flags[node] & BARS_READ) && !is_outdated(node);
+}
+
 static void leave_trail(uint32_t node, uint32_t block, uint32_t pid, uint32_t uid) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* the loops share one lane */
     struct event event = {node, block, pid, uid, monotonic()};
@@ -99,7 +108,7 @@ static void wait_for_feeder(uint32_t node) {
 
 static bool open_stored(uint32_t node) {
     server_opens[node] += 1; /* first: the keeper retires first and then looks at the count */
-    if (!is_stored(node) || node_asked[node] != node_sent[node]) {
+    if (!is_stored(node) || is_outdated(node)) {
         fed[node] = 0;
         server_opens[node] -= 1;
         return false;
@@ -110,9 +119,11 @@ static bool open_stored(uint32_t node) {
     return true;
 }
 
-bool hit_open(uint32_t node, uint32_t access, uint32_t pid, uint32_t uid) {
-    bool is_hit = access == O_RDONLY && open_stored(node);
-    if (access != O_WRONLY)
+bool hit_open(uint32_t node, uint32_t open_flags, uint32_t pid, uint32_t uid) {
+    bool is_admitted = !(node_flags[node] & PRIVATE) || admitted[node] == (uint64_t)uid + 1;
+    bool only_reads = (open_flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
+    bool is_hit = only_reads && is_admitted && open_stored(node);
+    if ((open_flags & O_ACCMODE) != O_WRONLY)
         leave_trail(node, 0, pid, uid);
     return is_hit;
 }

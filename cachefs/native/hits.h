@@ -24,12 +24,13 @@ struct string {
 struct string text_at(uint32_t place);
 uint64_t size_of(uint32_t node);
 bool is_stored(uint32_t node);
+bool is_readable(uint32_t node);
 
 /* Each returns false if only the keeper can answer. */
 bool hit_lookup(uint32_t parent, struct string name, struct found *found);
 bool hit_child(uint32_t parent, uint32_t entry, struct found *found);
 bool hit_getattr(uint32_t node, struct found *found);
-bool hit_open(uint32_t node, uint32_t access, uint32_t pid, uint32_t uid);
+bool hit_open(uint32_t node, uint32_t open_flags, uint32_t pid, uint32_t uid);
 bool hit_release(uint32_t node);
 
 /* A reader is about to be given `length` bytes. `last_block` is the calling thread's own. */

@@ -31,7 +31,7 @@ static void narrow(struct span *span) {
 int locate(uint32_t node, uint64_t offset, uint32_t size, struct span spans[MOST_SPANS]) {
     uint64_t stamp = node_stamp[node], first_row = node_data[node], length = size_of(node);
     /* The keeper clears the stamp before it changes either of the others. */
-    if (!stamp || node_stamp[node] != stamp || size > MOST_READ_BYTES)
+    if (!stamp || node_stamp[node] != stamp || !is_readable(node) || size > MOST_READ_BYTES)
         return -1;
     if (offset >= length)
         return 0;

@@ -103,10 +103,9 @@ static bool on_open(const struct request *request) {
     const struct fuse_open_in *in = BODY(request, struct fuse_open_in);
     if (!in)
         return false;
-    uint32_t access = in->flags & O_ACCMODE;
-    if (access != O_WRONLY)
+    if ((in->flags & O_ACCMODE) != O_WRONLY)
         note_open(request->header->pid);
-    if (!hit_open(request->node, access, request->header->pid, request->header->uid))
+    if (!hit_open(request->node, in->flags, request->header->pid, request->header->uid))
         return false;
     if (!fed[request->node])
         guess_first_read(request->node);

@@ -32,6 +32,7 @@
     X(node_sent, const _Atomic uint8_t, 'B')                                                       \
     X(stored_blocks, const _Atomic uint32_t, 'I')                                                  \
     X(writers, const _Atomic uint16_t, 'H')                                                        \
+    X(admitted, const _Atomic uint32_t, 'I')                                                       \
     X(keeper_opens, const _Atomic uint16_t, 'H')                                                   \
     X(server_opens, _Atomic uint16_t, 'H')                                                         \
     X(fed, _Atomic uint8_t, 'B')                                                                   \
@@ -53,7 +54,7 @@
 // clang-format off
 #define NUMBERS(X)                                                                                 \
     X(rows) X(cores) X(block_bytes) X(most_descriptors) X(trail_bell) X(keeper_bell) X(slot_count) \
-    X(RETIRED) X(NO_XATTRS) X(HELD) X(BARS_LOOKUP) X(BARS_OPEN)                                    \
+    X(RETIRED) X(NO_XATTRS) X(HELD) X(PRIVATE) X(BARS_LOOKUP) X(BARS_OPEN) X(BARS_READ)            \
     X(QUEUED) X(FED) X(FED_AND_OPENED) X(FED_EARLIER) X(MOST_FED_BYTES)                            \
     X(RAM_OPENS) X(SSD_OPENS) X(SSD_BYTES) X(FED_BYTES) X(FED_BUT_DROPPED) X(INTERNAL_ERRORS)      \
     X(FEEDING) X(TRAIL_UNWATCHED) X(PAGES_DROPPED)                                                 \

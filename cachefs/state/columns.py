@@ -23,9 +23,12 @@ RACY = 4  # fetched so soon after a change that a coarse timestamp could hide an
 NO_XATTRS = 8
 HELD = 16  # the keeper holds a descriptor of the origin's file until the last close
 UNSURE = 32  # known to be out of date, so not to be trusted after a remount even with --ttl inf
+UNPROVEN = 64  # its stored bytes are set aside until they have been compared with the origin's
+PRIVATE = 128  # the origin may refuse the daemon itself, so it must judge each user who opens it
 
 BARS_LOOKUP = RETIRED | DIRTY  # with any of these, only the keeper may say what the node is
 BARS_OPEN = RETIRED | DIRTY  # or open it, or feed its pages
+BARS_READ = UNPROVEN  # or answer a read of it
 
 # Values of `fed`: the keeper asks, the feeder does it, and a server sees an open, then more.
 QUEUED, FED, FED_AND_OPENED, FED_EARLIER = 1, 2, 3, 4
@@ -111,6 +114,7 @@ TABLES = (
     Declared("node_data", "I", NODES, lasting=True),  # its first block, or a link's target
     Declared("stored_blocks", "I", NODES),  # how many of its blocks the store has
     Declared("writers", "H", NODES),
+    Declared("admitted", "I", NODES),  # if PRIVATE: 1 + the last uid that the origin let read it
     Declared("opens", "H", NODES, Writer.LANE),  # only the sum over lanes means anything
     Declared("fed", "B", NODES, Writer.KEEPER | Writer.FEEDER | Writer.SERVER),
     Declared("told_until", "d", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup

@@ -64,8 +64,9 @@ class Rig:
         node = editor.add_node(entry, attrs, b"target")
         editor.point(entry, node)
         editor.trust(entry, rng.choice([0, *[math.inf] * 7]))
-        columns["node_flags"][node] = rng.choice([0, 0, 1 << rng.randrange(8)])
+        columns["node_flags"][node] = rng.choice([0, 1 << rng.randrange(8)])
         columns["node_asked"][node] = rng.random() < 0.1
+        columns["admitted"][node] = rng.choice([0, 6])
         columns["writers"][node] = rng.random() < 0.2
         columns["fed"][node] = rng.choice([0, 1, 1, 1, 2, 3, 4])
         self.names.append(name)
@@ -167,7 +168,14 @@ def random_request(rng, rig):
     forgotten = b"".join(abi.U64.pack(each) * 2 for each in rng.sample(rig.nodes, 3))
     choices = [
         *[(abi.LOOKUP, rng.choice(rig.folders), rng.choice(rig.names) + b"\0")] * 4,
-        *[(abi.OPEN, file, abi.U32_PAIR.pack(rng.choice([0, 0, 0, 1, 2, os.O_DIRECT]), 0))] * 3,
+        *[
+            (
+                abi.OPEN,
+                file,
+                abi.U32_PAIR.pack(rng.choice([0, 0, 0, 1, 2, os.O_DIRECT, os.O_TRUNC]), 0),
+            )
+        ]
+        * 3,
         *[(abi.READ, file, abi.READ_IN.pack(0, offset, size) + bytes(20))] * 4,
         (abi.GETATTR, node, bytes(16)),
         (rng.choice([abi.RELEASE, abi.FLUSH, abi.RELEASEDIR]), node, handle + bytes(16)),

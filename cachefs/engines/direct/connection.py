@@ -21,11 +21,12 @@ _MOST_BACKGROUND_REQUESTS = 512
 _READ_AHEAD_KIB = 1024  # so that a file of one block is one request
 
 
-def mount(config: MountConfig) -> int:
-    """Returns the connection's descriptor, with the handshake done."""
+def mount(config: MountConfig) -> tuple[int, int]:
+    """Returns the connection's descriptor, and the minor version of the kernel's protocol."""
     fd = _mount_as_root(config) if os.geteuid() == 0 else _mount_through_helper(config)
-    _shake_hands(fd, config)
-    return fd
+    minor = _shake_hands(fd, config)
+    _raise_read_ahead(config)
+    return fd, minor
 
 
 def clone(fd: int) -> int:
@@ -92,7 +93,7 @@ def _mount_through_helper(config: MountConfig) -> int:
         return socket.recv_fds(ours, 1, 1)[1][0]
 
 
-def _shake_hands(fd: int, config: MountConfig) -> None:
+def _shake_hands(fd: int, config: MountConfig) -> int:
     request = os.read(fd, abi.REQUEST_BYTES)
     unique = abi.IN_HEADER.unpack_from(request)[2]
     major, minor, read_ahead, offered = abi.INIT_IN.unpack_from(request, abi.IN_HEADER.size)
@@ -102,6 +103,7 @@ def _shake_hands(fd: int, config: MountConfig) -> None:
     wanted = abi.ASYNC_READ | abi.BIG_WRITES | abi.DONT_MASK | abi.HAS_IOCTL_DIR
     wanted |= abi.PARALLEL_DIROPS | abi.HANDLE_KILLPRIV | abi.MAX_PAGES | abi.CACHE_SYMLINKS
     wanted |= abi.DO_READDIRPLUS | abi.READDIRPLUS_AUTO  # for `priming`
+    wanted |= abi.AUTO_INVAL_DATA
     if config.allow_other:
         wanted |= abi.POSIX_ACL
     body = abi.INIT_OUT.pack(
@@ -116,7 +118,11 @@ def _shake_hands(fd: int, config: MountConfig) -> None:
         abi.MAX_WRITE_BYTES // mmap.PAGESIZE,
     )
     os.write(fd, abi.OUT_HEADER.pack(abi.OUT_HEADER.size + len(body), 0, unique) + body)
-    # The handshake can only lower the kernel's 128 KiB. Raising it takes root.
+    return minor
+
+
+def _raise_read_ahead(config: MountConfig) -> None:
+    """The handshake can only lower the kernel's 128 KiB. Raising it takes root."""
     for found in channel.list_mounts():
         if found.mountpoint == config.mountpoint:
             setting = f"/sys/class/bdi/0:{found.connection}/read_ahead_kb"

@@ -35,7 +35,7 @@ class DirectEngine:
         self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(processes))
 
     def mount(self) -> None:
-        self._fd = connection.mount(self._config)
+        self._fd, self._minor = connection.mount(self._config)
         self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
         if not self._is_native:
             self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
@@ -51,7 +51,7 @@ class DirectEngine:
             # If all the others die, their requests must end even though the feeder waits on one.
             for fd in self._slots.server_fds:
                 os.close(fd)
-            Feeder(state, self._fd, self._pages(state)).run()
+            Feeder(state, self._fd, self._minor, self._pages(state)).run()
         elif self._is_native:
             native.serve(state, self._slots)
         else:

@@ -31,7 +31,9 @@ _File = tuple[int, int]  # its entry and its node
 
 
 class Feeder:
-    def __init__(self, state: MountState, fd: int, pages: Pages) -> None:
+    def __init__(self, state: MountState, fd: int, minor: int, pages: Pages) -> None:
+        """`minor`: the version of the kernel's protocol."""
+        self._can_expire = minor >= abi.EXPIRE_ONLY_MINOR
         self._tables, self._board, self._fd, self._pages = state.tables, state.board, fd, pages
         self._invalidations, self._primer = Invalidations(state), Primer(state)
         self._entries = self._nodes = np.zeros(0, np.uint32)  # the queue
@@ -106,17 +108,29 @@ class Feeder:
                 with contextlib.suppress(OSError):
                     self._forget_entry(child)
             return
-        name, parent = tables.name(entry), tables.entry_node[tables.entry_parent[entry]]
-        # Dropping a folder's name would break getcwd for those inside it, and mounts on it.
         node = tables.entry_node[entry]
-        lives_on = stat.S_ISDIR(tables.modes[node]) and not tables.has(node, RETIRED)
-        header = abi.INVAL_ENTRY_OUT.pack(parent, len(name), abi.EXPIRE_ONLY if lives_on else 0)
+        lives_on = node and not tables.has(node, RETIRED)
+        # Dropping a folder's name would break getcwd for those inside it, and mounts on it.
+        if self._can_expire or not (lives_on and stat.S_ISDIR(tables.modes[node])):
+            self._forget_name(entry, tables.name(entry), abi.EXPIRE_ONLY if lives_on else 0)
+
+    def _forget_name(self, sibling: int, name: bytes, flags: int) -> None:
+        parent = self._tables.entry_node[self._tables.entry_parent[sibling]]
+        header = abi.INVAL_ENTRY_OUT.pack(parent, len(name), flags)
         connection.notify(self._fd, abi.NOTIFY_INVAL_ENTRY, header, name, b"\0")
 
     def _forget_node(self, node: int) -> None:
         self._invalidations.wait_for_feeder(node)
         # A retired node's pages are the old bytes that its open files are entitled to.
-        first_byte = -1 if self._tables.has(node, RETIRED) else 0
-        connection.notify(
-            self._fd, abi.NOTIFY_INVAL_INODE, abi.INVAL_INODE_OUT.pack(node, first_byte, 0)
-        )
+        is_retired = self._tables.has(node, RETIRED)
+        notice = abi.INVAL_INODE_OUT.pack(node, -1 if is_retired else 0, 0)
+        try:
+            connection.notify(self._fd, abi.NOTIFY_INVAL_INODE, notice)
+        except FileNotFoundError:
+            if is_retired:
+                return
+            # A lookup's answer with the old attributes may be on its way. A notice for any name
+            # in the folder waits for that, even one that no file can have.
+            with contextlib.suppress(OSError):
+                self._forget_name(self._tables.node_entry[node], b"/", 0)
+            connection.notify(self._fd, abi.NOTIFY_INVAL_INODE, notice)

@@ -101,8 +101,7 @@ class Server:
             if not request[_BODY + 8] & abi.IOCTL_DIR:
                 body, code = b"", -errno.ENOTTY
         elif opcode == OPEN:
-            access = request[_BODY] & os.O_ACCMODE
-            if hits.open(node, access, pid, uid):
+            if hits.open(node, abi.U32.unpack_from(request, _BODY)[0], pid, uid):
                 body = _OPENED
         elif opcode == RELEASE:
             if not abi.U64.unpack_from(request, _BODY)[0] and hits.release(node):
