@@ -24,6 +24,7 @@ class MountConfig:
     follow_symlinks: bool = False
     engine: str = "direct"
     compress: bool = True
+    infer_order: bool = True
     foreground: bool = False
     max_bandwidth_bytes_per_s: int | None = None
     metrics: tuple[str, int] | None = None

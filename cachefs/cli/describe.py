@@ -15,11 +15,16 @@ _LOOK_AHEAD = {
     "following": "on: the reader follows a plan, and files are fetched ahead of it",
     "waiting": "ready: there is a plan, and no reader has started on it",
     "order differs": "off, SSD hits only: the reader's order is not the plan's",
-    "no plan": "off, SSD hits only: no order was given",
+    "no plan": "off, SSD hits only: no order was given or found",
 }
-_LOOK_AHEAD_REMEDIES = {
-    "order differs": "warm a list in the loader's own order, or train under `cachefs run`",
-    "no plan": "give one with `cachefs warm LIST`, or train under `cachefs run`",
+_HOOK = "run `cachefs hook install` once, in the script's environment"
+# By the state of the inference, for a reader that no plan predicts.
+_REMEDIES = {
+    "off": f"warm a list in the loader's own order, or {_HOOK}",
+    "searching": "looking for the seed of its shuffle",
+    "no match": f"no seed fits its opens; {_HOOK}",
+    "no list": f"its list of files is not known; `cachefs warm` that list, or {_HOOK}",
+    "not shuffled": "it does not shuffle; `cachefs warm` its list or folder to fetch ahead",
 }
 _ERRORS = {
     "origin": "from the origin",
@@ -31,7 +36,20 @@ _ERRORS = {
 
 
 def look_ahead(status: Status) -> str:
-    return _LOOK_AHEAD[status["look_ahead"]]
+    state, share = status["look_ahead"], status.get("predicted_share")
+    if state == "no plan" and not status["opens"]:
+        return "idle: nothing has been read yet"
+    if state == "no plan" and share and share > 0.5:
+        return f"idle: the last reader's plans have ended; they predicted {share:.0%} of its opens"
+    return _LOOK_AHEAD[state]
+
+
+def _order(status: Status) -> list[str]:
+    """What was inferred, or what to do for a reader that gets no look-ahead."""
+    inference = status.get("inference", {"state": "off", "found": []})  # an older daemon has none
+    found = [f"inferred: {line}" for line in inference["found"]]
+    is_off = look_ahead(status).startswith("off")
+    return [*found, _REMEDIES.get(inference["state"], "") if is_off else ""]
 
 
 def bottleneck(status: Status) -> list[str]:
@@ -74,7 +92,7 @@ def rows(status: Status) -> Iterator[tuple[str, str]]:
             f"readers waited {format_duration(status['origin_wait_s'])}"
         ],
         "Shared": _shared(status["shared"]),
-        "Look-ahead": [look_ahead(status), _LOOK_AHEAD_REMEDIES.get(status["look_ahead"], "")],
+        "Look-ahead": [look_ahead(status), *_order(status)],
         "Plans": [line for plan in status["plans"] for line in _plan(plan)],
         "Bottleneck": bottleneck(status),
         "Errors": [errors(status) or "none"],

@@ -53,6 +53,13 @@ _EXPOSED_PASSWORD = (
     help="Compress what shrinks.",
 )
 @click.option(
+    "--infer-order",
+    type=click.Choice(["auto", "off"]),
+    default="auto",
+    show_default=True,
+    help="Work out a PyTorch loader's shuffle from its first opens, and fetch ahead of it.",
+)
+@click.option(
     "--max-bandwidth",
     "max_bandwidth_bytes_per_s",
     type=options.RATE,
@@ -126,7 +133,11 @@ def _password_on_command_line(url: str | None) -> bool:
 
 
 def build_config(
-    min_free: tuple[int, float], compress: str, block_bytes: int | None, **settings: Any
+    min_free: tuple[int, float],
+    compress: str,
+    infer_order: str,
+    block_bytes: int | None,
+    **settings: Any,
 ) -> MountConfig:
     from cachefs.config import DEFAULT_BLOCK_BYTES, MountConfig
 
@@ -136,6 +147,7 @@ def build_config(
         min_free_bytes=min_free[0],
         min_free_share=min_free[1],
         compress=compress == "auto",
+        infer_order=infer_order == "auto",
         block_bytes=DEFAULT_BLOCK_BYTES if block_bytes is None else block_bytes,
         **settings,
     )

@@ -15,6 +15,7 @@ from cachefs.cache.usage import Usage
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.prefetch import Prefetcher
 from cachefs.native import loading
+from cachefs.infer.inference import Inference
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import WAITING, Plan
 from cachefs.state.columns import ENTRIES, FED, NODES, RETIRED, Count, Flag
@@ -43,11 +44,13 @@ class Status:
         usage: Usage,
         prefetcher: Prefetcher,
         bottleneck: Bottleneck,
+        inference: Inference,
         shared: SharedTier | None,
         health: Health,
     ) -> None:
         self._state, self._space, self._usage, self._prefetcher = state, space, usage, prefetcher
         self._bottleneck, self._shared, self._health = bottleneck, shared, health
+        self._inference = inference
 
     def report(self, caller: Caller | None = None) -> dict[str, Any]:
         state, usage = self._state, self._usage
@@ -96,6 +99,7 @@ class Status:
             "evicted_bytes": board.total(Count.EVICTED_BYTES),
             "look_ahead": look_ahead,
             "predicted_share": usage.follower.predicted_share,
+            "inference": self._inference.report(caller),
             "plans": plans,
             "bottleneck": self._bottleneck.report(now),
             "shared": self._shared.status() if self._shared else None,

@@ -26,6 +26,9 @@ from cachefs.fs.reading import Reading
 from cachefs.fs.rechecks import Rechecks
 from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
+from cachefs.infer.inference import Inference
+from cachefs.infer.process import Starter
+from cachefs.infer.service import Service
 from cachefs.origin.folder import Origin
 from cachefs.state.columns import ROOT, Flag
 from cachefs.state.invalidations import Invalidations
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
 
 class Keeper:
     def __init__(self, state: MountState, origin: Origin) -> None:
+        starter = Starter(state.tables) if state.config.infer_order else None  # before any thread
         health, invalidations = state.health, Invalidations(state)
         saved = Saved(state)
         plans = saved.load()
@@ -74,7 +78,11 @@ class Keeper:
         bottleneck = Bottleneck(state.board, usage, lookahead)
         feed_queue = FeedQueue(state, tree, checks, space, usage, lookahead, bottleneck)
 
-        self.status = Status(state, space, usage, prefetcher, bottleneck, shared, health)
+        paths = partial(Paths, state, origin, tree)
+        service = Service(state.tables, usage, feed_queue, listings, listing_store, paths)
+        inference = Inference(starter, service)
+
+        self.status = Status(state, space, usage, prefetcher, bottleneck, inference, shared, health)
         warming = partial(
             Warming, state, prefetcher, cache, space, usage, checkpoints, invalidations, health
         )
@@ -82,7 +90,6 @@ class Keeper:
             Job, state, origin, tree, versions, listings, fetcher, prefetcher, cache, space,
             checkpoints, invalidations, health,
         )  # fmt: skip
-        paths = partial(Paths, state, origin, tree)
         self.commands = Commands(
             state, usage, prefetcher, feed_queue, self.status, health, paths, warming, job
         )
@@ -112,6 +119,9 @@ class Keeper:
             "rechecks": rechecks.take_next,
             "replaced-files": replaced_files.let_go_of_next,
         }
+        if starter:
+            usage.on_opens = service.note
+            self._threads["inference"] = inference.serve_next
 
     def start(self) -> None:
         """Afterwards the tables may be served from."""

@@ -116,5 +116,5 @@ def test_the_demo_runs_and_leaves_nothing(tmp_path):
     command = [sys.executable, "-m", "tools.bench.demo", "--files", "20", "--folder", tmp_path]
     output = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
     timed = re.findall(r"^  (\S.*?) +[\d.]+ s .* files/s$", output.stdout, re.MULTILINE)
-    assert timed == ["slow origin", "cachefs", "local SSD"]
+    assert timed == ["slow origin", "cachefs, epoch 1", "cachefs, epoch 2", "local SSD"]
     assert os.listdir(tmp_path) == []

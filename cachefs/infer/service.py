@@ -1,0 +1,180 @@
+"""What the keeper does for the finder. Each call is brief, and none asks the origin.
+
+The finder calls through a socket, and one thread of the keeper answers. Only `note` and `report`
+are for other threads.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cachefs.cache.usage import Usage
+from cachefs.fetch.feed_queue import FeedQueue
+from cachefs.infer.trails import OPEN_DTYPE
+from cachefs.origin.caller import Caller
+from cachefs.plan.plan import DORMANT, FOLLOWING, WAITING, Plan
+from cachefs.state.tables import Tables
+from cachefs.tree.listing_store import ListingStore
+from cachefs.tree.listings import Listings
+from cachefs.tree.paths import Paths
+
+GROUP_PREFIX = "inferred-"
+
+_MOST_BATCHES = 64  # of opens that the finder has yet to take
+_MOST_WARMED = 3
+_FILES_COMPARED = 16
+
+
+class Findings(NamedTuple):
+    """For one user's readers."""
+
+    state: str  # see docs/protocol.md
+    found: list[str]
+
+
+class News(NamedTuple):
+    opens: np.ndarray  # of OPEN_DTYPE
+    predicted: dict[int, int]  # by number, for each inferred plan that is still there
+    listings_revision: int
+    keeper_cpu_s: float  # spent on the finder's calls since the last news
+
+
+class Service:
+    def __init__(
+        self,
+        tables: Tables,
+        usage: Usage,
+        feed_queue: FeedQueue,
+        listings: Listings,
+        listing_store: ListingStore,
+        paths: Callable[[], Paths],
+    ) -> None:
+        self._tables, self._usage, self._feed_queue = tables, usage, feed_queue
+        self._listings, self._listing_store, self._paths = listings, listing_store, paths
+        self._follower = usage.follower
+        self._batches: deque[np.ndarray] = deque(maxlen=_MOST_BATCHES)
+        self._strays = 0
+        self._strayed = threading.Event()
+        self._cpu_s = 0.0
+        self.findings: dict[int, Findings] = {}  # by uid
+
+    def note(self, events: np.ndarray, predicted: np.ndarray) -> None:
+        """Opens from the trail, under `usage.lock`."""
+        opens = np.empty(len(events), OPEN_DTYPE)
+        opens["entry"] = np.asarray(self._tables.node_entry)[events["node"]]
+        opens["thread"], opens["uid"], opens["predicted"] = events["pid"], events["uid"], predicted
+        self._batches.append(opens)
+        if strays := len(opens) - int(predicted.sum()):
+            self._strays += strays
+            self._strayed.set()
+
+    def wait_for_strays(self, count: int) -> None:
+        self._strays = 0
+        while self._strays < count:
+            self._strayed.wait()
+            self._strayed.clear()
+        self._strayed.set()  # they are the first news
+
+    def news(self, findings: dict[int, Findings], patience_s: float) -> News:
+        """Returns early if there are opens that no plan predicted."""
+        self.findings = {**self.findings, **findings}
+        self._strayed.wait(patience_s)
+        self._strayed.clear()
+        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        with self._usage.lock:
+            self._give_way()
+            predicted = {
+                plan.number: plan.predicted for plan in self._follower.plans if _is_inferred(plan)
+            }
+        before_s, self._cpu_s = self._cpu_s, time.thread_time()
+        opens = np.concatenate([np.zeros(0, OPEN_DTYPE), *batches])
+        return News(opens, predicted, self._listing_store.revision, self._cpu_s - before_s)
+
+    def warmed(self, entries: Sequence[int], uid: int) -> list[tuple[int, np.ndarray]]:
+        """The newest lists of this user, or the mount's owner, that have a good part of these."""
+        with self._usage.lock:
+            return [
+                (plan.number, plan.files)
+                for plan in reversed(self._follower.plans)
+                if plan.group is None
+                and plan.sealed
+                and (plan.uid == uid or Caller(plan.uid, 0, 0).is_owner)
+                and _share_listed(plan, entries) > 0.1
+            ][:_MOST_WARMED]
+
+    def listing(self, folder: int) -> bytes | None:
+        node = self._tables.entry_node[folder]
+        try:
+            listing = self._listings.cached(node) if node else None
+        except OSError:
+            return None
+        return listing.value if listing else None
+
+    def register(self, paths: list[bytes]) -> list[int]:
+        try:
+            return self._paths().register(paths)
+        except OSError:  # the tables are full, which `status` says
+            return [0] * len(paths)
+
+    def open_plan(self, name: str, group: str, uid: int, head: np.ndarray, is_begun: bool) -> int:
+        """Returns its number."""
+        follower = self._follower
+        with self._usage.lock:
+            self._usage.catch_up()
+            plan = Plan(follower.take_number(), name, GROUP_PREFIX + group, uid)
+            plan.paused = is_begun  # until the follower has found the reader's place in it
+            plan.extend(head)
+            follower.add(plan, time.monotonic())
+            # A list of the same files that nobody reads in its order must not hold on to the cache.
+            for other in follower.plans:
+                is_read = other.state == FOLLOWING and 2 * other.predicted > other.opens
+                idle = other.group is None and other.is_live and not is_read
+                if idle and _share_listed(other, head) > 0.4:
+                    other.state = DORMANT
+            self._give_way()
+        self._feed_queue.hurry()
+        return plan.number
+
+    def extend_plan(self, number: int, entries: np.ndarray) -> bool:
+        """No entries seal it. False if it is gone."""
+        with self._usage.lock:
+            plan = next((plan for plan in self._follower.plans if plan.number == number), None)
+            if plan is not None and len(entries):
+                plan.extend(entries)
+            elif plan is not None:
+                self._follower.seal(plan)
+            return plan is not None
+
+    def drop_plans(self, numbers: Sequence[int]) -> None:
+        with self._usage.lock:
+            for plan in [plan for plan in self._follower.plans if plan.number in numbers]:
+                self._follower.remove(plan)
+
+    def drop_unsealed(self) -> None:
+        """The finder has gone."""
+        plans = list(self._follower.plans)
+        self.drop_plans([plan.number for plan in plans if _is_inferred(plan) and not plan.sealed])
+
+    def _give_way(self) -> None:
+        """To `run`, the hook or `announce`, where they have given the same order."""
+        plans = self._follower.plans
+        given = [plan for plan in plans if plan.is_live and not _is_inferred(plan)]
+        heads = {plan.files[:_FILES_COMPARED].tobytes() for plan in given}
+        for plan in [plan for plan in plans if _is_inferred(plan) and plan.state == WAITING]:
+            if plan.files[:_FILES_COMPARED].tobytes() in heads:
+                self._follower.remove(plan)
+
+
+def _is_inferred(plan: Plan) -> bool:
+    return (plan.group or "").startswith(GROUP_PREFIX)
+
+
+def _share_listed(plan: Plan, entries: Sequence[int] | np.ndarray) -> float:
+    some = [int(entry) for entry in entries[-4 * _FILES_COMPARED :]]
+    return sum(plan.find(entry) >= 0 for entry in some) / max(len(some), 1)
