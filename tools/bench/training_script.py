@@ -1,4 +1,6 @@
-"""An ordinary PyTorch training script, which knows nothing of cachefs. Arguments: DATA EPOCHS.
+"""An ordinary PyTorch training script, which knows nothing of cachefs.
+
+Arguments: DATA EPOCHS [SEED].
 
 It runs alone or under `torchrun`. A sleep stands in for the accelerator. Rank 0 waits for a line on
 standard input before each epoch, so that the benchmark can empty RAM, and prints its times after.
@@ -39,7 +41,10 @@ class Photos(Dataset):
         return torch.frombuffer(bytearray(pixels), dtype=torch.uint8), label
 
 
-def main(root: Path, epochs: int) -> None:
+def main(root: Path, epochs: int, seed: int | None = None) -> None:
+    if seed is not None:
+        torch.manual_seed(seed)
+    torch.nn.Linear(32 * 32 * 3, 10)  # a model's initialisation moves the generator on
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1:
         dist.init_process_group("gloo")
@@ -73,4 +78,4 @@ def main(root: Path, epochs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
