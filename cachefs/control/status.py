@@ -14,8 +14,8 @@ from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.prefetch import Prefetcher
-from cachefs.native import loading
 from cachefs.infer.inference import Inference
+from cachefs.native import loading
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import WAITING, Plan
 from cachefs.state.columns import ENTRIES, FED, NODES, RETIRED, Count, Flag

@@ -113,9 +113,9 @@ def _temper(words: Words) -> Words:
 
 def untemper(drawn: Words) -> Words:
     """The words of the state that gave these draws."""
-    words = drawn ^ drawn >> 18
+    words = drawn ^ drawn >> np.uint32(18)
     words ^= words << 15 & np.uint32(0xEFC60000)
-    known = words
+    known: Words = words
     for _ in range(4):
         known = words ^ known << 7 & np.uint32(0x9D2C5680)
     known ^= known >> 11 ^ known >> 22

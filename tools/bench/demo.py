@@ -68,7 +68,9 @@ def _compare(photos: Photos, scratch: Path) -> dict[str, float]:
         click.echo(run(*CACHEFS, "warm", "--mount", mount.root, index), nl=False)
         click.echo("$ train   # two epochs, each shuffled anew; cachefs is told nothing")
         for epoch in range(2):
-            seconds[f"cachefs, epoch {epoch + 1}"] = _epoch_s(photos, epoch, mount.root, mount.cache_dir)
+            seconds[f"cachefs, epoch {epoch + 1}"] = _epoch_s(
+                photos, epoch, mount.root, mount.cache_dir
+            )
         click.echo("$ cachefs status")
         click.echo(run(*CACHEFS, "status", mount.root), nl=False)
     return {**seconds, "local SSD": _epoch_s(photos, 0, ssd, drop=ssd)}

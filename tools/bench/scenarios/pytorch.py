@@ -17,7 +17,17 @@ from tools.bench.datasets import Photos
 from tools.bench.lab import Lab
 from tools.bench.results import Table
 from tools.bench.scenarios.capacity import cache_bytes
-from tools.bench.systems import CACHEFS, DIRECT, ENGINES, ORIGIN, SSD, Cachefs, System, free_port, run
+from tools.bench.systems import (
+    CACHEFS,
+    DIRECT,
+    ENGINES,
+    ORIGIN,
+    SSD,
+    Cachefs,
+    System,
+    free_port,
+    run,
+)
 
 SCRIPT = Path(__file__).resolve().parent.parent / "training_script.py"
 
@@ -99,7 +109,9 @@ def _launcher(ranks: int, python: str = sys.executable) -> list[str]:
     return [*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
-def _epochs(system: System, launcher: Sequence[str], *arguments: object) -> Iterator[dict[str, float]]:
+def _epochs(
+    system: System, launcher: Sequence[str], *arguments: object
+) -> Iterator[dict[str, float]]:
     """The times of each, while the script waits to start the next."""
     with (
         tempfile.TemporaryFile("w+") as errors,
