@@ -68,16 +68,16 @@ def order(
 def _read_lines(path: str) -> tuple[list[bytes], bytes]:
     """The list's lines, and what ends each: a newline, or NUL as from `find -print0`."""
     from cachefs.orders.lists.limits import Unreadable
-    from cachefs.orders.lists.stream import Stream
+    from cachefs.orders.lists.stream import TEXT, Stream
 
-    with click.open_file(path, "rb") as file:
-        try:
-            stream = Stream(file.fileno())
-            if stream.is_database:
-                raise Unreadable("is a database; `cachefs warm --dry-run` prints it as lines")
+    try:
+        with Stream(path) as stream:
+            if stream.sort != TEXT:
+                remedy = "`cachefs warm --dry-run` prints a table's paths as lines"
+                raise Unreadable(f"is {stream.sort}, not text; {remedy}")
             content = b"".join(text.encode(errors="surrogateescape") for text in stream.text())
-        except Unreadable as error:
-            raise CachefsError(f"{path} {error}") from None
+    except Unreadable as error:
+        raise CachefsError(f"{path} {error}") from None
     if b"\0" in content:
         lines, end = content.split(b"\0"), b"\0"
     else:

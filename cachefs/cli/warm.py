@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachefs.channel import Channel
+from cachefs.channel import Channel, ChannelError
 from cachefs.cli.locate import choose_mount
 from cachefs.cli.options import FOLDER, MOUNT, PATH, json_option
 from cachefs.errors import CachefsError, UsageError
@@ -24,13 +26,18 @@ from cachefs.printable import printable
 from cachefs.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from cachefs.orders.lists.reader import Index, Options
+    from cachefs.orders.lists.reader import Index
+    from cachefs.orders.lists.reading import Options
 
 Report = dict[str, Any]
+
+_ABSOLUTE_NAME = re.compile(r"(?<![^\s\0\"',;|])/[^\0\t\r\n\"]{1,1000}")
+_CLUES = 5
 
 _EXAMPLE = """\b
 Example:
   cachefs warm train.txt
+  cachefs warm /fast/shard-*.tar
   cachefs warm clips.csv --template '{page_dir}/{videoid}.mp4'
 """
 
@@ -84,11 +91,15 @@ def warm(
 ) -> None:
     """Fetch the listed files, and read ahead in their order.
 
-    INDEX is a list of files (text, CSV, JSON, JSON Lines or SQLite, compressed or not), a folder
-    for all that is below it, or - for standard input. Each becomes one plan.
+    INDEX is a list of files (text, CSV, JSON, SQLite, Parquet, Arrow or YOLO's data.yaml,
+    compressed or not), a folder for all that is below it, a data file such as a shard, or - for
+    standard input.
     """
-    from cachefs.orders.lists.reader import Index, Options
+    from cachefs.orders.lists.reader import Index
+    from cachefs.orders.lists.reading import Options
+    from cachefs.orders.lists.spelling import expansions
 
+    indexes = tuple(n for i in indexes for n in (not os.path.exists(i) and expansions(i)) or [i])
     if cancel:
         if bases or templates or prefixes or no_wait or dry_run or strict:
             raise UsageError("--cancel goes only with INDEX, --mount and --json; drop the rest")
@@ -101,9 +112,11 @@ def warm(
     printer = _PathPrinter(as_json) if dry_run else None
     reports = []
     try:
-        for name in indexes:
-            with Index(name) as index:
+        at = 0
+        while at < len(indexes):
+            with Index(indexes[at], _alike(indexes[at], indexes[at + 1 :])) as index:
                 reports.append(_warm_index(index, options, mount, printer, not no_wait, strict))
+            at += 1 + index.taken_along
     except KeyboardInterrupt:
         if not dry_run:
             _say("interrupted; fetching has stopped, and a rerun skips what is stored")
@@ -133,18 +146,37 @@ def _check_names(indexes: tuple[str, ...]) -> None:
             raise CachefsError(f"cannot open {name}: {error.strerror}; check the path") from None
 
 
+def _alike(name: str, following: tuple[str, ...]) -> list[str]:
+    """The next arguments that have the same extension, or with none differ only in digits."""
+
+    def shape(name: str) -> str:
+        name = re.sub(r"\d|\.(gz|zst|bz2|xz)\Z", "", os.path.basename(name))
+        return os.path.splitext(name)[1] or name
+
+    return list(takewhile(lambda other: shape(other) == shape(name), following))
+
+
 def _plan_name(index_name: str) -> str:
     return index_name if index_name == "-" else os.path.abspath(index_name)
 
 
+def _clues(index: Index, options: Options) -> list[str]:
+    """Paths that may show which mount is meant, the most telling first."""
+    names = [*options.bases, *(new for _, new in options.prefixes)]
+    names += _ABSOLUTE_NAME.findall(index.head[:8192])[:_CLUES]
+    clues = [os.fsdecode(n.encode("utf-8", "surrogateescape")) for n in names if n.startswith("/")]
+    return clues if index.name == "-" else [*clues, index.name]
+
+
 def _cancel(indexes: tuple[str, ...], explicit: str | None, as_json: bool) -> None:
     """Looks for the mount as `warm` did, so far as the index is still there to show it."""
-    from cachefs.orders.lists.reader import Index, Options
+    from cachefs.orders.lists.reader import Index
+    from cachefs.orders.lists.reading import Options
 
     def clues(name: str) -> list[str]:
         if explicit is None and os.path.isfile(name):
             with contextlib.suppress(CachefsError), Index(name) as index:
-                return index.clues(Options())
+                return _clues(index, Options())
         return [] if name == "-" else [name]
 
     count = 0
@@ -168,7 +200,7 @@ def _warm_index(
     from cachefs.orders.lists.feed import COUNTS, Feed, only_files
     from cachefs.orders.lists.view import View
 
-    mount = choose_mount(explicit, index.clues(options))
+    mount = choose_mount(explicit, _clues(index, options))
     report: Report = {
         "index": _plan_name(index.name),
         "mountpoint": mount.mountpoint,
@@ -183,7 +215,13 @@ def _warm_index(
 
     # Leaving this block closes the session, which is what stops the fetching after Ctrl-C.
     with Channel(mount.mountpoint) as channel:
-        view = View(mount, lambda blob: channel.exchange("probe", blob)[1])
+
+        def relist(blob: bytes) -> bytes:
+            with contextlib.suppress(ChannelError):  # an older daemon lacks the command
+                channel.call("relist", blob)
+            return b""
+
+        view = View(mount, lambda blob: channel.exchange("probe", blob)[1], relist)
         batches = index.paths(view, options, say)
         if printer:
             count = sum(map(printer.write, only_files(view, batches, index.tally)))
@@ -201,7 +239,7 @@ def _warm_index(
 
     report |= {key: progress[key] + index.tally.counts[key] for key in COUNTS}
     report["files"] += index.tally.counts.total()
-    report["done"] = progress["done"]
+    report |= {"done": progress["done"], "cache_error": progress.get("cache_error")}
     report["examples"] = {
         sort: index.tally.examples[sort] + progress.get("examples", {}).get(sort, [])
         for sort in ("missing", "failed", "outside")
@@ -287,6 +325,8 @@ def _summary(total: Report) -> str:
         f"{total['deferred']:,} left for later",
         f"{total['missing']:,} missing",
     ]
+    parts[2] += f" ({total['busy']:,} being written)" if total["busy"] else ""
+    parts += [f"{total['unstored']:,} not stored"] if total["unstored"] else []
     parts += [f"{total['failed']:,} failed"] if total["failed"] else []
     parts += [f"{total['outside']:,} outside the mount"] if total["outside"] else []
     return f"{', '.join(parts)}, in {total['seconds']:.1f} s"
@@ -325,6 +365,8 @@ def _complaints(report: Report, strict: bool) -> Iterator[tuple[str, bool]]:
             f"origin errors on {report['failed']:,} of {listed}, {such_as('failed')}; {remedy}",
             True,
         )
+    if report["cache_error"]:
+        yield report["cache_error"], True
     if report["outside"]:
         cause = f"a symlink leaves the mount for {report['outside']:,} of {listed}"
         yield f"{cause}, {such_as('outside')}; mount with --follow-symlinks to cache them", strict

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from cachefs.channel import Mount, unpack_paths
 from cachefs.orders.lists.feed import only_files
-from cachefs.orders.lists.reader import Index, Options
+from cachefs.orders.lists.reader import Index
+from cachefs.orders.lists.reading import Options
 from cachefs.orders.lists.view import View, encode
 
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pickle
 import pprint
 import sqlite3
 import threading
@@ -13,7 +14,8 @@ import zstandard
 from cachefs.channel import Mount
 from cachefs.errors import CachefsError, UsageError
 from cachefs.orders.lists import limits, stream
-from cachefs.orders.lists.reader import Index, Options
+from cachefs.orders.lists.reader import Index
+from cachefs.orders.lists.reading import Options
 from cachefs.orders.lists.view import View
 
 
@@ -174,7 +176,8 @@ def test_the_base_that_has_far_more_is_chosen_and_named(tree):
     files = tree.add([f"train/{i}.png" for i in range(9)])
     tree.add(["val/0.png", "val/1.png"])
     result = tree.read(lines(f"{i}.png" for i in range(9)))
-    assert (result.paths, result.notes) == (files, ["one entry a line, paths under train/"])
+    assert result.paths == files
+    assert result.notes == ["one entry a line, paths under train/, such as 'train/0.png'"]
 
 
 def test_several_bases_share_out_the_names_or_each_have_them(tree):
@@ -299,7 +302,7 @@ BAD = {
         gzip.compress(os.urandom(500).hex().encode())[:-20],
         zstandard.compress(os.urandom(500).hex().encode())[:-20],
     ],
-    "compressed more than": [gzip.compress(gzip.compress(gzip.compress(b"a.jpg")))],
+    "pickle": [pickle.dumps(["a.jpg"], protocol) for protocol in (2, 3, 4, 5)],
     "not valid JSON": [b'[{"a": "a.jpg"}, {"a": "b', b'{"a": "a.jpg"}\n{"a" 1}\n'],
     "nested more than": [b"[" * 100_000, b'{"a":' * 150 + b"1" + b"}" * 150],
 }
@@ -315,14 +318,14 @@ def test_unreadable_content_is_refused_with_its_cause(tree, cause):
 def test_limits_on_size(tree, monkeypatch):
     tree.add(["a.jpg"])
     monkeypatch.setattr(limits, "LINE_CHARS", 1 << 20)
-    monkeypatch.setattr(limits, "EXPANSION_GRACE_BYTES", 2 << 20)
+    monkeypatch.setattr(limits, "EXPANSION_GRACE", 2 << 20)
     assert "line longer than 1 MiB" in refusal(tree, b"a.jpg\n" + b"x" * (2 << 20))
     assert "record longer than 1 MiB" in refusal(tree, b'["' + b"x" * (4 << 20))
     for pack in (gzip.compress, zstandard.compress):
         assert "expands more than" in refusal(tree, pack(b"b.jpg\n" * (2 << 20)))
         assert b"b.jpg" not in tree.probed
     monkeypatch.setattr(limits, "DECOMPRESSED_BYTES", 100)
-    assert "expands beyond" in refusal(tree, gzip.compress(b"a.jpg\n" * 100))
+    assert "or beyond 0 GiB" in refusal(tree, gzip.compress(b"a.jpg\n" * 100))
 
 
 @pytest.mark.parametrize("content", ["", "\n \n", "# nothing\n", "\ufeff", "[]", "\0"])
@@ -386,7 +389,9 @@ def test_a_column_that_is_blank_in_the_sample_is_taken_when_it_fills(tree, small
     rows += [f"{blank},{os.path.basename(name)},see cat.org" for name in videos]
     result = tree.read(lines(["image,video,caption", *rows]))
     assert (result.paths, result.counts) == (images + videos, {})
-    assert result.notes[1:] == ["further down, also field {video} under videos/"]
+    assert result.notes[1:] == [
+        "further down, also field {video} under videos/, such as 'videos/0.mp4'"
+    ]
 
 
 def test_a_folder_above_its_own_files_leaves_their_order_and_choice_alone(tree):

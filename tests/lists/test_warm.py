@@ -196,3 +196,15 @@ def test_the_mount_is_the_one_named_else_the_paths_else_the_working_folders(monk
     mounts.clear()
     with pytest.raises(CachefsError, match="nothing is mounted"):
         locate.choose_mount(None)
+
+
+def test_data_files_are_cached_themselves_and_shards_share_a_plan(mount, data):
+    names = ["x.h5", *(f"s-{n}.tar" for n in range(3))]
+    for name in names:
+        (data / name).write_bytes(bytes(range(256)))
+    fast = mount(data)
+    quoted = warm(fast, "--dry-run", fast / "x.h5", fast / "s-{0..2}.tar")
+    assert quoted.stdout.split() == names
+    report = json.loads(cachefs("warm", "--json", *(fast / name for name in names)).stdout)
+    assert [each["files"] for each in report["indexes"]] == [1, 3]
+    assert report["fetched"] + report["cached"] == 4

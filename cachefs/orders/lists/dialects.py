@@ -23,18 +23,13 @@ def line_batches(pieces: Iterable[str], head: str) -> Iterator[list[str]]:
     for piece in pieces:
         whole, found, rest = piece.rpartition(end)
         if held_chars + (piece.index(end) if found else len(piece)) > limits.LINE_CHARS:
-            raise Unreadable(
-                f"has a line longer than {limits.LINE_CHARS >> 20} MiB, the limit; "
-                "give one entry a line"
-            )
+            raise Unreadable(f"has a line longer than {limits.LINE_CHARS >> 20} MiB, the limit")
         if found:
-            if lines := _lines("".join([*held, whole, end]), end):
-                yield lines
+            yield from filter(None, [_lines("".join([*held, whole, end]), end)])
             held, held_chars = [], 0
         held.append(rest)
         held_chars += len(rest)
-    if lines := _lines("".join([*held, end]), end):
-        yield lines
+    yield from filter(None, [_lines("".join([*held, end]), end)])
 
 
 def _line_end(head: str) -> str:
@@ -60,6 +55,16 @@ class Dialect(NamedTuple):
     name: str
     mark: str  # a pattern that a line with several fields matches
     split: Callable[[list[str], bool], Split]  # (lines, whether they are the last)
+    delimiter: str = ""  # of fields, if `even_columns` can do the same
+
+    def even_columns(self, lines: list[str], width: int) -> list[list[str]]:
+        """All fields at once, if each line plainly has `width`. Far faster than row by row."""
+        text = f"{self.delimiter}\0{self.delimiter}".join([*lines, ""])
+        if not self.delimiter or '"' in text or "#" in text or text.count("\0") != len(lines):
+            return []
+        cells = text[:-1].split(None if self.delimiter == " " else self.delimiter)
+        is_even = cells[width :: width + 1] == ["\0"] * len(lines)
+        return [cells[i :: width + 1] for i in range(width)] if is_even else []
 
 
 def _delimited(name: str, delimiter: str) -> Dialect:
@@ -80,7 +85,7 @@ def _delimited(name: str, delimiter: str) -> Dialect:
             start += count
         return result
 
-    return Dialect(name, re.escape(delimiter), split)
+    return Dialect(name, re.escape(delimiter), split, delimiter)
 
 
 def _quoted_record(
@@ -154,7 +159,7 @@ def _series_cells(line: str) -> list[str]:
 
 
 SERIES = Dialect("many names a line", "", _series)
-WORDS = _by_line("space-separated", _words)
+WORDS = _by_line("space-separated", _words)._replace(delimiter=" ")
 DIALECTS = (  # of two that find the same, the earlier is taken
     _delimited("tab-separated", "\t"),
     _delimited("comma-separated", ","),

@@ -18,7 +18,7 @@ from typing import Any
 from cachefs.orders.lists import limits
 from cachefs.orders.lists.limits import Unreadable
 from cachefs.orders.lists.spelling import extension
-from cachefs.orders.lists.table import Record, Records
+from cachefs.orders.lists.table import Record, Table
 
 _WINDOW_CHARS = 256 << 10  # an object that is longer is walked, not decoded whole
 _BATCH_CHARS = 1 << 20
@@ -50,7 +50,7 @@ def is_json(head: str) -> bool:
     return bool(_START.match(head[:4096]))
 
 
-def json_tables(pieces: Iterable[str]) -> Iterator[Records]:
+def json_tables(pieces: Iterable[str]) -> Iterator[Table]:
     cursor = _Cursor(iter(pieces))
     batch: list[Record] = []
     flushed_at = 0
@@ -58,22 +58,18 @@ def json_tables(pieces: Iterable[str]) -> Iterator[Records]:
         batch.append(record)
         full = len(batch) >= _BATCH_RECORDS or cursor.offset - flushed_at > _BATCH_CHARS
         if full or cursor.would_wait():
-            yield Records(batch)
+            yield Table.of_records(batch)
             batch, flushed_at = [], cursor.offset
     if batch:
-        yield Records(batch)
+        yield Table.of_records(batch)
 
 
 class _Cursor:
     """A place in the text, with a bounded part of the text after it."""
 
     def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces = pieces
-        self._text = ""
-        self._at = 0
-        self._passed_chars = 0
-        self._passed_lines = 0
-        self.in_lines = False
+        self._pieces, self._text, self.in_lines = pieces, "", False
+        self._at = self._passed_chars = self._passed_lines = 0
 
     @property
     def offset(self) -> int:
@@ -128,11 +124,8 @@ class _Cursor:
                 return value
 
     def record_value(self) -> Any:
-        value = self.value(limits.LINE_CHARS)
-        if value is _TOO_LONG:
-            raise Unreadable(
-                f"has a record longer than {limits.LINE_CHARS >> 20} MiB, the limit; split it"
-            )
+        if (value := self.value(limits.LINE_CHARS)) is _TOO_LONG:
+            raise Unreadable(f"has a record longer than {limits.LINE_CHARS >> 20} MiB, the limit")
         return value
 
     def _read_more(self, chars: int = 0) -> bool:
@@ -162,13 +155,13 @@ def _documents(cursor: _Cursor) -> Iterator[Record]:
     if first is _TOO_LONG:
         yield from _walk(cursor, "", 0)
     elif cursor.peek():
-        yield _record(first, "")
+        yield flat_record(first)
     else:
         yield from _records(first, "", 0)
     while cursor.peek():
         value = cursor.record_value()
         cursor.in_lines = True
-        yield _record(value, "")
+        yield flat_record(value)
 
 
 def _walk(cursor: _Cursor, key: str, depth: int) -> Iterator[Record]:
@@ -184,7 +177,7 @@ def _walk(cursor: _Cursor, key: str, depth: int) -> Iterator[Record]:
         return
     while True:
         if closing == "]":
-            yield _record(cursor.record_value(), key)
+            yield flat_record(cursor.record_value(), key)
         else:
             name = str(cursor.record_value())
             cursor.take(":")
@@ -202,54 +195,40 @@ def _records(value: Any, key: str, depth: int) -> Iterator[Record]:
     if depth > limits.NESTING_LEVELS:
         raise Unreadable(_TOO_DEEP)
     if isinstance(value, list):
-        if key and not value:
-            yield {"key": key}
-        for element in value:
-            yield _record(element, key)
+        yield from (flat_record(element, key) for element in value or [None] * bool(key))
     elif not isinstance(value, dict):
         yield {"key": key, "value": value if isinstance(value, str) else ""}
     elif len(value) > _MANY_MEMBERS or all(map(_DATA_KEY.search, value)):
         for name, member in value.items():
             yield from _records(member, name, depth + 1)
     elif _PATH_KEY.search(key):
-        yield _record(value, key)
+        yield flat_record(value, key)
     else:
-        plain = {
-            name: member for name, member in value.items() if not isinstance(member, dict | list)
-        }
-        yield from [_record(plain, key)] if plain else []
+        plain = {name: v for name, v in value.items() if not isinstance(v, dict | list)}
+        yield from [flat_record(plain, key)] if plain else []
         for name, member in value.items():
             if name not in plain:
                 yield from _records(member, name, depth + 1)
 
 
-def _record(value: Any, key: str) -> Record:
-    record: Record = {}
+def flat_record(value: Any, key: str = "") -> Record:
+    found: dict[str, list[str]] = {}
     if isinstance(value, dict):
-        _flatten(value, "", record, 0)
+        _flatten(value, "", found, 0)
     elif isinstance(value, list) and len(value) <= _SHORT_ARRAY:
         for i, element in enumerate(value):
-            _flatten(element, str(i), record, 1)
+            _flatten(element, str(i), found, 1)
     else:
         # Arrays under different keys share a field, so keep class names apart from file names.
         is_word = key and isinstance(value, str) and not extension(value)
-        _flatten(value, "id" if is_word else "item", record, 0)
-    for name, cell in record.items():
-        if type(cell) is list:
-            record[name] = tuple(cell)
-    if key:
-        record.setdefault("key", key)
-    return record
+        _flatten(value, "id" if is_word else "item", found, 0)
+    record: Record = {name: c[0] if len(c) == 1 else tuple(c) for name, c in found.items()}
+    return record | {"key": record.get("key", key)} if key else record
 
 
 def _flatten(value: Any, name: str, record: dict[str, Any], depth: int) -> None:
     if isinstance(value, str):
-        if name not in record:
-            record[name] = value
-        elif type(record[name]) is list:
-            record[name].append(value)
-        else:
-            record[name] = [record[name], value]
+        record.setdefault(name, []).append(value)
     elif depth > limits.NESTING_LEVELS:
         raise Unreadable(_TOO_DEEP)
     elif isinstance(value, dict):

@@ -8,14 +8,15 @@ from typing import Any
 
 from cachefs.channel import Channel
 from cachefs.orders.lists.folders import Folder, expand
-from cachefs.orders.lists.tally import Tally
-from cachefs.orders.lists.view import FILE, FOLDER, View, blobs, from_os
+from cachefs.orders.lists.view import FILE, FOLDER, Tally, View, blobs, from_os
 
-COUNTS = ("files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside")
+COUNTS = ["files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside"]
+COUNTS += ["busy", "unstored"]  # which an older daemon does not give
 _FIRST_BATCH_PATHS = 64  # so that the daemon is fetching while it takes in the rest
 _SHOW_INTERVAL_S = 0.5
 
 Progress = dict[str, Any]
+Show = Callable[[Progress], None] | None
 
 
 def only_files(view: View, batches: Iterable[list[str]], tally: Tally) -> Iterator[list[str]]:
@@ -37,20 +38,10 @@ def only_files(view: View, batches: Iterable[list[str]], tally: Tally) -> Iterat
 class Feed:
     """One plan. It is opened by its first path, so an index with none leaves nothing behind."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        view: View,
-        name: str,
-        tally: Tally,
-        show: Callable[[Progress], None] | None = None,
-    ) -> None:
+    def __init__(self, channel: Channel, view: View, name: str, tally: Tally, show: Show) -> None:
         self.plan: int | None = None
-        self._channel = channel
-        self._view = view
-        self._name = name
-        self._tally = tally
-        self._show = show
+        self._channel, self._view, self._name = channel, view, name
+        self._tally, self._show = tally, show
         self._shown_at = time.monotonic()
         self._folders: list[str] = []  # sent as files; the daemon found otherwise
 
@@ -78,6 +69,7 @@ class Feed:
                 rest.add(batch)
             more = rest.finish()
             progress |= {key: progress[key] + more[key] for key in COUNTS}
+            progress["cache_error"] = progress.get("cache_error") or more.get("cache_error")
         return progress
 
     def detach(self) -> Progress:
@@ -98,7 +90,8 @@ class Feed:
     def _progress(self) -> Progress:
         if self.plan is None:
             return dict.fromkeys(COUNTS, 0) | {"done": True}
-        progress = self._channel.call("plan.progress", plan=self.plan)
+        progress: Progress = dict.fromkeys(COUNTS, 0)
+        progress |= self._channel.call("plan.progress", plan=self.plan)
         self._folders += map(from_os, progress["folders"])
         if self._show:
             self._show(progress)

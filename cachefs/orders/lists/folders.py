@@ -6,14 +6,14 @@ calling thread probes.
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from cachefs.orders.lists.tally import Tally
-from cachefs.orders.lists.view import FAILED, FOLDER, LINK, MISSING, Child, View, join
+from cachefs.orders.lists.view import FAILED, FOLDER, LINK, MISSING, Child, Tally, View, blobs, join
 
 _THREADS = 8
 _LOOK_AHEAD_STEPS = 32  # bounds the listings held in memory
@@ -30,9 +30,11 @@ def expand(view: View, steps: Iterable[list[str] | Folder], tally: Tally) -> Ite
     """Each step in turn: a run of files as it is, a folder as all that is below it."""
 
     def read(path: str) -> tuple[int, list[Child]]:
-        return view.identity(path), list(view.children(path))
+        return os.stat(view.local(path)).st_ino, list(view.children(path))
 
     pending = deque(steps)
+    for blob in blobs([step.path for step in pending if isinstance(step, Folder)]):
+        view.relist(blob)
     seen: set[int] = set()
     pool = ThreadPoolExecutor(_THREADS)
     try:

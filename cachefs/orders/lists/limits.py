@@ -5,8 +5,11 @@ NESTING_LEVELS = 100
 DECOMPRESSED_BYTES = 64 << 30
 # A bomb shows by its ratio long before its size. gzip tops out near 1,000 and lists near 100.
 EXPANSION_RATIO = 500
-EXPANSION_GRACE_BYTES = 512 << 20  # the ratio applies only beyond this
+EXPANSION_GRACE = 512 << 20  # the ratio applies only beyond so many bytes
 PATH_BYTES = 4095  # the kernel's own
+BRACE_NAMES = 1_000_000
+
+SELF = "or cache the file itself with `ls FILE | cachefs warm -`"  # ends a refusal
 
 
 class Unreadable(Exception):

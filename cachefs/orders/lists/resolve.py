@@ -8,45 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, takewhile
-from typing import NamedTuple, cast
+from typing import cast
 
 from cachefs.channel import below
-from cachefs.orders.lists import limits
+from cachefs.orders.lists import limits, spelling
 from cachefs.orders.lists.detect import Pick
 from cachefs.orders.lists.folders import Folder, expand
-from cachefs.orders.lists.placement import Mapper
-from cachefs.orders.lists.spelling import (
-    Fragment,
-    extension,
-    has_offset,
-    is_placeholder,
-    plainest,
-    spellings,
-    tidy,
-    without_remark,
-)
+from cachefs.orders.lists.survey import Hit
 from cachefs.orders.lists.table import Cell, entries
-from cachefs.orders.lists.tally import Tally
-from cachefs.orders.lists.view import FILE, FOLDER, MISSING, View
+from cachefs.orders.lists.view import FILE, FOLDER, MISSING, Mapper, Tally, View
 
-_ODD_CHARACTERS = "\\\"'`#:\t\n\r\v\f"
+_ODD = (*"{\\\"'`#:\t\n\r\v\f", "_OP_")
 _ODD_AT_A_SLASH = ("//", "/.", "/ ", " /")
 _HABIT_ENTRIES = 16  # a repair that so many sampled entries needed is made without asking
 _FEW_EXTENSIONS = 8
 
 
-class _Target(NamedTuple):
-    path: str
-    kind: str
-
-
 class Resolver:
     def __init__(self, view: View, mapper: Mapper, tally: Tally) -> None:
-        self._view = view
-        self._mapper = mapper
-        self._tally = tally
+        self._view, self._mapper, self._tally = view, mapper, tally
         self._expanded: str | None = None  # the last entry was this folder, or lay in it
         self._last = ""
+        self._walked: set[str] = set()
 
     def paths(
         self, picks: Sequence[Pick], columns: Sequence[Sequence[Cell]]
@@ -60,9 +43,10 @@ class Resolver:
             batches = iter(lists if len(lists) == 1 else [list(chain(*zip(*lists, strict=True)))])
         else:
             targets = [self._targets(*pair) for pair in zip(picks, columns, strict=True)]
-            steps = self._steps([t for row in zip(*targets, strict=True) for ts in row for t in ts])
+            flat = [t for row in zip(*targets, strict=True) for ts in row for t in ts]
+            steps = self._steps(flat, once=len(picks[0].sample.table.names) > 1)
             batches = expand(self._view, steps, self._tally)
-        if len(picks) == 1 and any(map(has_offset, picks[0].fit.hits)):
+        if len(picks) == 1 and any(map(spelling.has_offset, picks[0].hits)):
             batches = map(self._once_each, batches)  # thousands of entries point into one archive
         return filter(None, batches)
 
@@ -71,17 +55,15 @@ class Resolver:
         fit = pick.fit
         if pick.has_folders or (len(fit.places) > 1 and not fit.in_each):
             return []
+        names = cast("Sequence[str]", cells)
         try:
-            text = "\0".join(cast("Sequence[str]", cells)) + "\0"
+            text = "\0".join(names) + "\0"
         except TypeError:  # a cell with several entries
             return []
-        names = cast("Sequence[str]", cells)
-        if not text.isascii() or text.count("\0") != len(names):
-            return []
-        if any(character in text for character in _ODD_CHARACTERS):
+        if not text.isascii() or text.count("\0") != len(names) or any(o in text for o in _ODD):
             return []
         if len(pick.extensions) > _FEW_EXTENSIONS:
-            if not all(map(extension, names)):
+            if not all(map(spelling.extension, names)):
                 return []
         elif pick.extensions and sum(text.count(e + "\0") for e in pick.extensions) != len(names):
             return []  # the odd one out may be a folder, or no entry at all
@@ -103,21 +85,22 @@ class Resolver:
             text.replace("\0", f"\0{folder}").split("\0")[1:-1] for folder in dict.fromkeys(folders)
         ]
 
-    def _targets(self, pick: Pick, cells: Sequence[Cell]) -> list[list[_Target]]:
+    def _targets(self, pick: Pick, cells: Sequence[Cell]) -> list[list[Hit]]:
         """What each row's cell stands for. Tallies what stands for nothing."""
         places = pick.fit.places
         always_ask = pick.has_folders or (len(places) > 1 and not pick.fit.in_each)
-        listed = [(row, entry) for row, cell in enumerate(cells) for entry in entries(cell)]
+        written = ((row, entry) for row, cell in enumerate(cells) for entry in entries(cell))
+        listed = [(row, name) for row, entry in written for name in self._spelled_out(entry, pick)]
         questions = []
         for _, entry in listed:
-            names = spellings(entry)
+            names = spelling.spellings(entry)
             unusual = bool(pick.extensions) and not entry.endswith(tuple(pick.extensions))
-            names += without_remark(entry) if unusual else []
+            names += spelling.without_remark(entry) if unusual else []
             ask = always_ask or unusual or entry.endswith("/") or _may_be_noise(pick, entry)
             questions += [(self._mapper.paths(names, place), ask) for place in places]
         answers = self._answer(questions)
 
-        targets: list[list[_Target]] = [[] for _ in cells]
+        targets: list[list[Hit]] = [[] for _ in cells]
         for i, (row, entry) in enumerate(listed):
             each = dict.fromkeys(answers[i * len(places) : (i + 1) * len(places)])
             present = [target for target in each if target.kind != MISSING]
@@ -126,38 +109,43 @@ class Resolver:
                 continue
             absent = [target for target in each if target.kind == MISSING]
             for target in absent if pick.fit.in_each else [] if present else absent[:1]:
-                self._tally.add(MISSING, target.path or plainest(entry))
+                self._tally.add(MISSING, target.path or spelling.plainest(entry))
         return targets
 
-    def _answer(self, questions: list[tuple[list[str], bool]]) -> list[_Target]:
+    def _spelled_out(self, entry: str, pick: Pick) -> list[str]:
+        """A brace range's names, unless a file is really called so."""
+        if names := spelling.expansions(entry):
+            literal = [p for place in pick.fit.places for p in self._mapper.paths([entry], place)]
+            return [entry] if self._view.kinds(literal).strip(MISSING) else names
+        return [entry]
+
+    def _answer(self, questions: list[tuple[list[str], bool]]) -> list[Hit]:
         """For each list of candidates, the first that exists. A lone one is probed if asked."""
-        answers = []
-        undecided = []
-        for i, (candidates, ask) in enumerate(questions):
-            if len(candidates) == 1 and not ask:
-                answers.append(_Target(candidates[0], FILE))
-            else:
-                answers.append(_Target(candidates[0] if len(candidates) == 1 else "", MISSING))
-                undecided.append(i)
+        undecided = [i for i, (paths, ask) in enumerate(questions) if ask or len(paths) != 1]
+        answers = [
+            Hit(ps[0], MISSING if ask else FILE) if len(ps) == 1 else Hit("", MISSING)
+            for ps, ask in questions
+        ]
         attempt = 0
         while undecided := [i for i in undecided if attempt < len(questions[i][0])]:
             paths = [questions[i][0][attempt] for i in undecided]
             for i, path, kind in zip(undecided, paths, self._view.kinds(paths), strict=True):
                 if kind != MISSING:
-                    answers[i] = _Target(path, kind)
+                    answers[i] = Hit(path, kind)
             undecided = [i for i in undecided if answers[i].kind == MISSING]
             attempt += 1
         return answers
 
-    def _steps(self, targets: list[_Target]) -> list[list[str] | Folder]:
-        """What follows a folder and lies in it need not be planned twice."""
+    def _steps(self, targets: list[Hit], once: bool) -> list[list[str] | Folder]:
+        """What follows a folder and lies in it is not planned twice, nor if `once` is a folder."""
         steps: list[list[str] | Folder] = []
         for path, kind in _without_headings(targets):
             if self._expanded is not None and below("/" + path, "/" + self._expanded):
                 continue
             self._expanded = path if kind == FOLDER else None
             if kind == FOLDER:
-                steps.append(Folder(path))
+                steps += [] if path in self._walked else [Folder(path)]
+                self._walked.update([path] if once else [])
             elif steps and isinstance(steps[-1], list):
                 steps[-1].append(path)
             else:
@@ -170,9 +158,9 @@ class Resolver:
         return runs[1:]
 
 
-def _without_headings(targets: list[_Target]) -> list[_Target]:
+def _without_headings(targets: list[Hit]) -> list[Hit]:
     """`find` and `tar -t` list a folder and then its files, whose order and choice must stand."""
-    kept: list[_Target] = []
+    kept: list[Hit] = []
     next_entry = next_file = ""
     for target in reversed(targets):
         following = (next_entry, next_file)
@@ -185,16 +173,18 @@ def _without_headings(targets: list[_Target]) -> list[_Target]:
 
 def _apply_habit(pick: Pick, cells: Sequence[Cell]) -> Sequence[Cell]:
     """Spares a list with a backslash or a stray space on every line a probe for each."""
-    repaired = [(e, hit) for e, hit in pick.fit.hits.items() if type(e) is str and tidy(e) != e]
+    repaired = [
+        (e, hit) for e, hit in pick.hits.items() if type(e) is str and spelling.tidy(e) != e
+    ]
     if len(repaired) < _HABIT_ENTRIES or any(hit.path.endswith(e) for e, hit in repaired):
         return cells
-    return [tidy(cell) if isinstance(cell, str) else cell for cell in cells]
+    return [spelling.tidy(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def _may_be_noise(pick: Pick, entry: str) -> bool:
     """Whether `entry`, if the origin lacks it, was never meant as a path."""
-    if isinstance(entry, Fragment):
-        return extension(entry) not in map(extension, pick.fit.hits)
-    if entry.lstrip().startswith("#") or is_placeholder(entry):
+    if isinstance(entry, spelling.Fragment):
+        return spelling.extension(entry) not in map(spelling.extension, pick.hits)
+    if entry.lstrip().startswith("#") or spelling.is_placeholder(entry):
         return True
     return bool(pick.extensions) and not pick.has_folders and not any(map(str.isalpha, entry))

@@ -12,6 +12,10 @@ import re
 import unicodedata
 from urllib.parse import unquote
 
+import bracex
+
+from cachefs.orders.lists import limits
+
 _EXTENSION = r"\.\d?[A-Za-z][A-Za-z0-9]{0,11}"
 _FINAL_EXTENSION = re.compile(_EXTENSION + r"\Z")
 _NAME_END = re.compile(_EXTENSION + r"(?=[\s,;|\"':<>)\]}#]|\Z)")
@@ -22,6 +26,8 @@ _PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
 _URL = re.compile(r"(?!file:)[A-Za-z][A-Za-z0-9+.-]+://")
 _DRIVE = re.compile(r"[A-Za-z]:/")
 _QUOTED = re.compile(r"""[\[(]*(["'`])(.*)\1[\]);]*""", re.DOTALL)  # also at a printed list's ends
+_BRACES = re.compile(r"\{(\w+\.\.[\w.]+|[\w./-]+(,[\w./-]+)+)\}")
+_WINDOWS_LETTERS = dict(enumerate(bytes(range(128, 256)).decode("cp1252", "replace"), 0xDC80))
 _INVISIBLE = "\ufeff\u200b"
 _PLACEHOLDERS = {"", "-", "na", "n/a", "nan", "none", "null", "nil"}
 _FRAGMENT_CHARS = 1024
@@ -62,9 +68,29 @@ def spellings(entry: str) -> list[str]:
         if entry[:1] == entry[-1:] == '"':
             with contextlib.suppress(ValueError):
                 names.append(json.loads(entry))
-    if not all(map(str.isascii, names)):
-        names = [other for name in dict.fromkeys(names) for other in _encodings(name)]
+    if not all(map(str.isascii, names)):  # a byte that is not UTF-8 may be Windows' letter
+        texts = [name.translate(_WINDOWS_LETTERS) for name in names]
+        names += [unicodedata.normalize(form, text) for text in texts for form in ("NFC", "NFD")]
     return [name for name in dict.fromkeys(names) if name]
+
+
+def likely_names(entry: str) -> list[str]:
+    """As `spellings`, and the ends of a brace range: enough to find where `entry` lies."""
+    names = expansions(entry)
+    return spellings(entry) + names[:1] + names[-1:]
+
+
+def expansions(entry: str) -> list[str]:
+    """The names in `shard-{000..999}.tar`, also as OpenCLIP and NeMo write it. Mostly none."""
+    if "{" not in entry and "_OP_" not in entry:
+        return []
+    name = tidy(_WORD_BREAK.split(entry)[-1] if isinstance(entry, Fragment) else entry)
+    name = name.replace("_OP_", "{").replace("_CL_", "}")
+    with contextlib.suppress(bracex.ExpansionLimitException, RecursionError):
+        if _BRACES.search(name) and not re.search(r'[\t"]', name):
+            parts = [name] if " " in name else name.split("::")
+            return [n for p in parts for n in bracex.expand(p, limit=limits.BRACE_NAMES)]
+    return []
 
 
 def tidy(entry: str) -> str:
@@ -89,6 +115,13 @@ def without_remark(entry: str) -> list[str]:
 def extension(entry: str) -> str:
     match = _FINAL_EXTENSION.search(tidy(entry)[-16:])
     return match[0] if match else ""
+
+
+def is_paperwork(path: str) -> bool:
+    """Whether such a file more often describes a dataset than is one of its samples."""
+    return bool(
+        re.search(r"(?i)\.(txt|[ct]sv|jsonl?|ya?ml|xml|md|html|pdf|cfg|names|py|sh)\Z", path)
+    )
 
 
 def has_offset(entry: str) -> bool:
@@ -117,13 +150,3 @@ def _unquote(entry: str) -> str:
     name = entry.strip().strip(_INVISIBLE)
     quoted = _QUOTED.fullmatch(name)
     return quoted[2].strip() if quoted else name
-
-
-def _encodings(name: str) -> list[str]:
-    """Accents composed and not, and Windows' own encoding in place of UTF-8."""
-    names = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
-    if not name.isprintable():  # as surrogate escapes are not
-        with contextlib.suppress(UnicodeError):
-            text = name.encode("utf-8", "surrogateescape").decode("cp1252")
-            names += [text, unicodedata.normalize("NFD", text)]
-    return names

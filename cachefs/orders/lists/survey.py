@@ -6,16 +6,17 @@ working folder. Only if these fail is a foreign prefix dropped or are subfolders
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from cachefs.orders.lists.placement import Mapper, Place
-from cachefs.orders.lists.spelling import fragments, is_absolute, is_url, plainest, spellings
-from cachefs.orders.lists.subfolders import Subfolders
-from cachefs.orders.lists.view import PRESENT, View
+from cachefs.orders.lists.spelling import fragments, is_absolute, is_url, likely_names, plainest
+from cachefs.orders.lists.view import FOLDER, PRESENT, Child, Mapper, Place, View, join
 
 GOOD_SHARE = 0.5  # of a sample found, to look no further
 _RIVAL_SHARE = 0.8  # of the best place's finds, for another place to fit as well
@@ -23,6 +24,13 @@ _SCOUTS = 3  # entries tried in each subfolder
 _SCOUTING_ROUNDS = 8
 _MAX_PLACES = 32
 _MAX_PREFIX_FOLDERS = 12
+MAX_DEPTH = 5
+_LEVEL_FOLDERS = 300
+_LEVEL_LISTINGS = 48
+_LISTING_NAMES = 2000
+_CROWD_FOLDERS = 64  # more siblings than this are classes or clips: a base at most, not above one
+_LARGE_FOLDER_BYTES = 64 << 10
+_THREADS = 8
 
 T = TypeVar("T")
 
@@ -56,9 +64,9 @@ class Survey:
     ) -> None:
         """`bases` are the user's, and exclude all others; `near` are the likely ones."""
         self.mapper = mapper
-        self.bases = list(bases)
+        self.bases, self.near = list(bases), list(near)
         self.subfolders = Subfolders(view, bases or near)
-        self._view = view
+        self.view = view
         self._kinds: dict[str, str] = {}
         self._scouted: dict[tuple[str, ...], list[Place]] = {}
 
@@ -94,11 +102,11 @@ class Survey:
         return _best(tried) if any(tried.values()) else self.unfound()
 
     def look(self, entries: Sequence[str], places: Iterable[Place]) -> dict[Place, Hits]:
-        names = {entry: spellings(entry) for entry in entries}
+        names = {entry: likely_names(entry) for entry in entries}
         asked = {p: {e: self.mapper.paths(names[e], p) for e in names} for p in places}
         paths = (path for by_entry in asked.values() for ps in by_entry.values() for path in ps)
         new = [path for path in dict.fromkeys(paths) if path not in self._kinds]
-        self._kinds.update(zip(new, self._view.kinds(new), strict=True))
+        self._kinds.update(zip(new, self.view.kinds(new), strict=True))
         return {
             place: {
                 entry: Hit(path, self._kinds[path])
@@ -116,18 +124,16 @@ class Survey:
         prefixes = []
         for name in map(plainest, spread(entries, _SCOUTS)):
             folders = name.split("/")[:-1]
-            if ".." in folders or is_url(name) or self._is_ours(name):
+            is_ours = name.startswith("/") and self.mapper.path(name, Place()) is not None
+            if ".." in folders or is_url(name) or is_ours:
                 continue
-            if not is_absolute(name) and folders[-1:] != [os.path.basename(self._view.origin)]:
+            if not is_absolute(name) and folders[-1:] != [os.path.basename(self.view.origin)]:
                 folders = folders[:-1]  # `val/a.jpg` is not evidence enough for another `a.jpg`
             ends = range(1, len(folders) + 1)[-_MAX_PREFIX_FOLDERS:]
             prefixes += ["/".join(folders[:end]) + "/" for end in ends]
         names = list(map(plainest, entries))
         likely = [prefix for prefix in set(prefixes) - {"./"} if _is_prefix(prefix, names)]
         return sorted(likely, key=lambda prefix: (prefix.count("/"), prefix))
-
-    def _is_ours(self, name: str) -> bool:
-        return name.startswith("/") and self.mapper.path(name, Place()) is not None
 
     def _search(self, entries: Sequence[str], folders: list[str], tried: dict[Place, Hits]) -> None:
         """Adds those of `folders` that hold some of `entries`."""
@@ -159,6 +165,57 @@ class Survey:
         hits = {entry: hit for place in reversed(places) for entry, hit in tried[place].items()}
         everywhere = sum(all(entry in tried[place] for place in places) for entry in hits)
         return Fit(places, hits, in_each=everywhere > len(hits) * GOOD_SHARE)
+
+
+class Subfolders:
+    """The origin's upper folders, level by level. It is slow and may be vast, so all is bounded."""
+
+    def __init__(self, view: View, starts: Sequence[str]) -> None:
+        self._view = view
+        self._listings: dict[str, list[Child]] = {}
+        self._levels = [list(starts)]
+        self._crowded: set[str] = set()
+
+    def level(self, depth: int, not_below: Collection[str] = ()) -> list[str]:
+        """The folders `depth` below a start."""
+        if not_below:
+            return self.below([f for f in self.level(depth - 1) if f not in not_below])
+        while len(self._levels) <= depth:
+            self._levels.append(self.below(self._levels[-1]))
+        return self._levels[depth]
+
+    def listings(self, folders: Sequence[str]) -> list[list[Child]]:
+        """The start of each folder's listing."""
+        new = [folder for folder in folders if folder not in self._listings]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            self._listings.update(zip(new, pool.map(self._list, new), strict=True))
+        return [self._listings[folder] for folder in folders]
+
+    def below(self, folders: list[str]) -> list[str]:
+        parents = [folder for folder in folders if folder not in self._crowded][:_LEVEL_LISTINGS]
+        parents = [f for f in parents if f in self._listings or not self._is_large_leaf(f)]
+        families = [
+            sorted(join(parent, name) for name, kind in children if kind == FOLDER)
+            for parent, children in zip(parents, self.listings(parents), strict=True)
+        ]
+        level: list[str] = []
+        for family in sorted(families, key=lambda family: len(family) > _CROWD_FOLDERS):
+            level += [folder for folder in family if folder not in self._levels[0]]
+            self._crowded.update(family if len(family) > _CROWD_FOLDERS else ())
+        return level[:_LEVEL_FOLDERS]
+
+    def _is_large_leaf(self, folder: str) -> bool:
+        with contextlib.suppress(OSError):
+            status = os.stat(self._view.local(folder))
+            return status.st_nlink == 2 and status.st_size > _LARGE_FOLDER_BYTES
+        return False
+
+    def _list(self, folder: str) -> list[Child]:
+        try:
+            children = islice(self._view.children(folder), _LISTING_NAMES)
+            return [child for child in children if not child.name.startswith(".")]
+        except OSError:
+            return []
 
 
 def _is_prefix(prefix: str, names: Sequence[str]) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import string
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from cachefs.errors import UsageError
@@ -29,86 +29,48 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", tidy(name).lstrip("# ")).lower()
 
 
-class Table(ABC):
-    """A batch of an index's rows."""
+class Table:
+    """A batch of an index's rows, by field. A line's are numbered, and titled by `header`."""
 
-    names: list[str]
-    length: int
+    def __init__(self, columns: dict[str, Sequence[Cell]], header: Sequence[str] = ()) -> None:
+        self.column = columns.__getitem__
+        self.names = list(columns)
+        self.length = max(map(len, columns.values()), default=0)
+        self._titles = dict(zip(self.names, map(str.strip, header), strict=False))
 
-    @abstractmethod
-    def column(self, name: str) -> Sequence[Cell]:
-        """One cell for each row."""
+    @classmethod
+    def of_columns(cls, columns: Iterable[Sequence[Cell]], header: Sequence[str]) -> Table:
+        return cls({str(i): cells for i, cells in enumerate(islice(columns, MAX_FIELDS))}, header)
 
-    @abstractmethod
-    def find(self, wanted: str) -> str | None:
-        """The field that a template's `{wanted}` means."""
+    @classmethod
+    def of_records(cls, records: list[Record]) -> Table:
+        shapes = dict.fromkeys(map(tuple, records))
+        names = list(dict.fromkeys(name for shape in shapes for name in shape))
+        columns = {n: [record.get(n, "") for record in records] for n in names[:MAX_FIELDS]}
+        if others := set(names[MAX_FIELDS:]):  # so many names are data, not fields
+            columns[_OTHER_FIELDS] = [
+                tuple(e for n, cell in record.items() if n in others for e in entries(cell))
+                for record in records
+            ]
+        return cls(dict(columns))
 
     def title(self, name: str) -> str:
         """What to call a field, in a message or a template."""
-        return name
+        title = self._titles.get(name, name)
+        is_usable = title and not re.search(r"[:!{}\[]", title) and self.find(title) == name
+        return title if is_usable else str(self.names.index(name))
 
-
-class Rows(Table):
-    """Lines split into fields. A field is named by its number, and titled by the header."""
-
-    def __init__(self, rows: Sequence[Sequence[Cell]], header: Sequence[str] = ()) -> None:
-        self.rows = rows
-        self.header = header
-        self.length = len(rows)
-        self.names = [str(i) for i in range(min(max(map(len, rows), default=0), MAX_FIELDS))]
-
-    def column(self, name: str) -> Sequence[Cell]:
-        i = int(name)
-        return [row[i] if i < len(row) else "" for row in self.rows]
+    def provides(self, wanted: str) -> bool:
+        return bool(self.find(wanted)) or wanted in DERIVED_FIELDS
 
     def find(self, wanted: str) -> str | None:
-        if wanted.isdecimal():
-            return wanted if int(wanted) < len(self.names) else None
-        return next((str(i) for i, n in enumerate(self.header) if fold(n) == fold(wanted)), None)
-
-    def title(self, name: str) -> str:
-        return (self.header[int(name)].strip() if int(name) < len(self.header) else "") or name
-
-
-class Lines(Rows):
-    """Lines that are not split, which spares a plain list the cost of a row each."""
-
-    def __init__(self, lines: Sequence[Cell], header: Sequence[str] = ()) -> None:
-        super().__init__([], header)
-        self.lines = lines
-        self.length = len(lines)
-        self.names = ["0"]
-
-    def column(self, name: str) -> Sequence[Cell]:
-        return self.lines
-
-
-class Records(Table):
-    """Rows that each have their own fields."""
-
-    def __init__(self, records: list[Record]) -> None:
-        self._records = records
-        self.length = len(records)
-        shapes = dict.fromkeys(map(tuple, records))
-        self.names = list(dict.fromkeys(name for shape in shapes for name in shape))
-        self._others = set(self.names[MAX_FIELDS:])
-        if self._others:  # so many names are data, not fields
-            self.names[MAX_FIELDS:] = [_OTHER_FIELDS]
-
-    def column(self, name: str) -> Sequence[Cell]:
-        if name == _OTHER_FIELDS and self._others:
-            return [
-                tuple(e for n, cell in record.items() if n in self._others for e in entries(cell))
-                for record in self._records
-            ]
-        return [record.get(name, "") for record in self._records]
-
-    def find(self, wanted: str) -> str | None:
+        """The field that a template's `{wanted}` means."""
         if wanted in self.names:
             return wanted
         if wanted.isdecimal():
             return self.names[int(wanted)] if int(wanted) < len(self.names) else None
-        return next((n for n in self.names if fold(n.rpartition(".")[2]) == fold(wanted)), None)
+        titles = self._titles or {name: name.rpartition(".")[2] for name in self.names}
+        return next((name for name, title in titles.items() if fold(title) == fold(wanted)), None)
 
 
 class Part(NamedTuple):
@@ -138,15 +100,11 @@ class Template(NamedTuple):
                     raise ValueError("a field needs a name or a number, and at most a width")
                 format(0 if (spec or "").endswith("d") else "", spec or "")
         except ValueError as error:
-            raise UsageError(
-                f"--template {text!r}: {error}; write it like '{{0}}.jpg' or '{{id:06d}}.jpg'"
-            ) from None
-        template = cls(
-            tuple(Part(literal, field, spec or "") for literal, field, spec, _ in parsed)
-        )
-        if not template.fields:
+            remedy = "write it like '{0}.jpg' or '{id:06d}.jpg'"
+            raise UsageError(f"--template {text!r}: {error}; {remedy}") from None
+        if all(field is None for _, field, _, _ in parsed):
             raise UsageError(f"--template {text!r} uses no field; put one in, such as {{0}}")
-        return template
+        return cls(tuple(Part(literal, field, spec or "") for literal, field, spec, _ in parsed))
 
     @property
     def fields(self) -> list[str]:
@@ -157,33 +115,26 @@ class Template(NamedTuple):
         literal, field, spec = self.parts[0]
         return None if literal or spec or len(self.parts) > 1 or self.path_field else field
 
-    def applies_to(self, table: Table) -> bool:
-        return all(table.find(field) or field in DERIVED_FIELDS for field in self.fields)
-
-    def needs_path(self, table: Table) -> bool:
-        return any(table.find(field) is None for field in self.fields)
-
     def render(self, table: Table) -> Sequence[Cell]:
         """One cell for each row; empty where the row lacks a field."""
         columns = [self._column(table, field) for field in self.fields]
         return columns[0] if self.sole_field else list(map(self._fill, zip(*columns, strict=True)))
 
     def text(self, table: Table) -> str:
-        def show(field: str, spec: str) -> str:
-            name = table.title(field) if field.isdecimal() else field
-            return f"{{{name}:{spec}}}" if spec else f"{{{name}}}"
-
-        return "".join(p.literal + (show(p.field, p.spec) if p.field else "") for p in self.parts)
+        text = ""
+        for literal, field, spec in self.parts:
+            name = table.title(field) if field in table.names else field
+            text += re.sub("[{}]", r"\g<0>\g<0>", literal)
+            text += f"{{{name}{spec and ':'}{spec}}}" if field else ""
+        return text
 
     def _column(self, table: Table, field: str) -> Sequence[Cell]:
         if name := table.find(field):
             return table.column(name)
         if field not in DERIVED_FIELDS or self.path_field is None:
             return [""] * table.length
-        return [
-            tuple(_derive(field, entry) for entry in entries(cell))
-            for cell in table.column(self.path_field)
-        ]
+        cells = table.column(self.path_field)
+        return [tuple(_derive(field, entry) for entry in entries(cell)) for cell in cells]
 
     def _fill(self, cells: tuple[Cell, ...]) -> Cell:
         """A field that the row has several times gives as many entries."""
@@ -193,10 +144,9 @@ class Template(NamedTuple):
         filled = []
         for i in range(max(map(len, values))):
             row = (options[min(i, len(options) - 1)].strip() for options in values)
-            pieces = (
-                p.literal + (_format(next(row), p.spec) if p.field else "") for p in self.parts
+            filled.append(
+                "".join(t + (_format(next(row), s) if f else "") for t, f, s in self.parts)
             )
-            filled.append("".join(pieces))
         return filled[0] if len(filled) == 1 else tuple(filled)
 
 

@@ -19,6 +19,7 @@ from tools.bench.systems import CACHEFS, DIRECT
 
 FILES = 10_000
 LIST_LINES = 10_000_000
+SAMPLED_LINES = 100_000
 COCO_BYTES = 500_000_000
 START_TIMEOUT_S = 120
 
@@ -29,7 +30,8 @@ def large(lab: Lab) -> Table:
     lines, coco_bytes = lab.scaled(LIST_LINES), lab.scaled(COCO_BYTES)
     table = Table(
         f"`warm --no-wait` of {dataset.count:,} files on an origin in RAM, from a list that "
-        f"repeats them over {lines:,} lines and from {coco_bytes / 1e6:,.0f} MB of COCO "
+        f"repeats them over {lines:,} lines, from one as long that goes on with distinct names and "
+        f"labels (which the origin lacks), and from {coco_bytes / 1e6:,.0f} MB of COCO "
         "annotations. Memory is the command's own."
     )
     if not lab.chosen([DIRECT]):
@@ -38,10 +40,11 @@ def large(lab: Lab) -> Table:
     folder, origin = lab.scratch(), lab.in_ram(dataset)
     write_list(folder / "List", paths, lines)
     write_coco(folder / "COCO", paths, coco_bytes)
-    for name in ("List", "COCO"):
+    write_distinct(folder / "Distinct", paths, lines)
+    for name in ("List", "Distinct", "COCO"):
         first_s, whole_s, peak_bytes = _warm(lab, origin, folder / name)
         table.row(f"{name}, until the first fetch, s").add(DIRECT, first_s)
-        table.row(f"{name}, until all is planned, s").add(DIRECT, whole_s)
+        table.row(f"{name}, until all is planned, s", at_most=(20,)).add(DIRECT, whole_s)
         table.row(f"{name}, peak memory, MB", at_most=(500,)).add(DIRECT, peak_bytes / 1e6)
     return table
 
@@ -50,6 +53,16 @@ def write_list(file: Path, paths: Sequence[str], lines: int) -> None:
     epoch = "".join(f"{path}\n" for path in paths)
     with file.open("w") as out:
         out.writelines([epoch] * (lines // len(paths)))
+
+
+def write_distinct(file: Path, paths: Sequence[str], lines: int) -> None:
+    """The real files fill the part that `warm` samples. Planning does not look at the rest."""
+    head = list(paths) * (SAMPLED_LINES // len(paths) + 1)
+    suffix = os.path.splitext(paths[0])[1]
+    with file.open("w") as out:
+        out.writelines(f"{path} 0\n" for path in head)
+        rest = range(len(head), lines)
+        out.writelines(f"n{i * 7919 % 21_000:08}/{i:08}{suffix} {i % 1000}\n" for i in rest)
 
 
 def write_coco(file: Path, paths: Sequence[str], size_bytes: int) -> None:
