@@ -40,6 +40,7 @@ _PROBE_EVERY_S = 2.0
 # Stopping short of maxmemory keeps a server from evicting, whatever its policy. The rest is for
 # its connections' buffers, and for what other machines send before they notice.
 _USABLE_SHARE = 0.9
+_SPARE_DISK_BYTES = 1 << 30  # Kvrocks needs room to compact, and fails on a disk that is full
 
 
 class Server:
@@ -49,6 +50,7 @@ class Server:
         self.is_up = False
         self.trouble = ""  # why it is down
         self.is_read_only = False
+        self._is_over_limit = False  # Kvrocks goes on refusing for a while after it shows room
         self.room_bytes = math.inf  # at the last probe
         self.booked_bytes = 0.0  # what this machine has taken of that since, at most
         self.probed_at = self.probe_at = 0.0
@@ -57,6 +59,10 @@ class Server:
         self._lock = threading.Lock()
         self._idle: deque[AbstractConnection] = deque()
         self._threads = futures.ThreadPoolExecutor(_CONNECTIONS, "shared")
+
+    @property
+    def is_full(self) -> bool:
+        return self.room_bytes <= 0 or self._is_over_limit
 
     def send(self, commands: Sequence[Command], size: int = 0, probing: bool = False) -> Pending:
         """Start a pipeline that moves about `size` bytes."""
@@ -82,14 +88,19 @@ class Server:
     def probe(self) -> Callable[[], None]:
         """Start asking whether it works and how full it is. Call the result to learn it."""
         # Only a command with a key is refused by a cluster that is down.
-        pending = self.send([("INFO", "memory"), ("EXISTS", KEY_PREFIX)], probing=True)
+        questions: list[Command] = [
+            ("INFO", "memory"),
+            ("INFO", "keyspace"),
+            ("EXISTS", KEY_PREFIX),
+        ]
+        pending = self.send(questions, probing=True)
 
         def learn() -> None:
             if replies := pending():
                 with self._lock:
                     self.probed_at = now = time.monotonic()
                     self.probe_at = now + _PROBE_EVERY_S
-                    self.room_bytes, self.booked_bytes = _room_bytes(replies[0]), 0
+                    self.room_bytes, self.booked_bytes = _room_bytes(replies[:2]), 0
                     if not self.is_up:
                         self.is_up, self.is_read_only, self._up_since = True, False, now
 
@@ -99,12 +110,15 @@ class Server:
         """Note the reply to a write. False for a refusal that room and rights do not explain."""
         if isinstance(reply, exceptions.OutOfMemoryError):
             self.room_bytes = 0
+        elif isinstance(reply, Exception) and "max-db-size" in str(reply):
+            self.room_bytes, self._is_over_limit = 0, True
         elif isinstance(reply, exceptions.ReadOnlyError | exceptions.NoPermissionError):
             self.is_read_only = True
         elif isinstance(reply, Exception):
             return False
         else:
             self.is_read_only = False
+            self._is_over_limit &= reply != b"OK"
         return True
 
     def _run(self, commands: Sequence[Command], probing: bool) -> list[Any] | None:
@@ -170,12 +184,22 @@ def _is_cluster_down(error: Exception) -> bool:
     return isinstance(error, exceptions.ClusterDownError) or str(error).startswith("CLUSTERDOWN")
 
 
-def _room_bytes(info: object) -> float:
-    """Unlimited if the server does not tell: it then refuses what it cannot hold."""
-    text = info if isinstance(info, bytes) else b""
-    figures = dict(re.findall(rb"^(used_memory|maxmemory):(\d{1,20})\r", text, re.MULTILINE))
-    limit = int(figures.get(b"maxmemory", 0))
-    return limit * _USABLE_SHARE - int(figures.get(b"used_memory", 0)) if limit else math.inf
+def _room_bytes(infos: list[object]) -> float:
+    """Redis is bounded by memory, Kvrocks by a size on disk and by that disk. Unlimited if the
+    server does not tell: it then refuses what it cannot hold."""
+    text = b"".join(info for info in infos if isinstance(info, bytes))
+    figures = {name: int(n) for name, n in re.findall(rb"(?m)^(\w+):(\d{1,20})\r", text)}
+    bounds = [
+        (b"maxmemory", b"used_memory", _USABLE_SHARE, 0),
+        (b"max_db_size", b"used_db_size", _USABLE_SHARE, 0),
+        (b"disk_capacity", b"used_disk_size", 1, _SPARE_DISK_BYTES),
+    ]
+    rooms = (
+        figures[limit] * share - figures.get(used, 0) - spare
+        for limit, used, share, spare in bounds
+        if figures.get(limit)
+    )
+    return min(rooms, default=math.inf)
 
 
 def _cause(error: Exception) -> str:

@@ -139,7 +139,7 @@ class SharedTier:
     def status(self) -> dict[str, Any]:
         self._report_health()
         working = [server for server in self._cluster.members if server.is_up]
-        is_full = any(server.room_bytes <= 0 for server in working)
+        is_full = any(server.is_full for server in working)
         return {
             "url": self._url,
             "dataset": self._dataset,

@@ -20,8 +20,8 @@ def start_redis():
     # Not tmp_path, which can be too long for a socket's address.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
 
-        def start(*options, **settings):
-            server = Redis(Path(folder, str(next(numbers))), *options, **settings)
+        def start(*options, kind=Redis, **settings):
+            server = kind(Path(folder, str(next(numbers))), *options, **settings)
             servers.callback(server.kill)
             return server
 

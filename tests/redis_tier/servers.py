@@ -1,11 +1,13 @@
-"""Debian's redis-server on loopback, and a proxy that makes it misbehave."""
+"""Redis and Kvrocks on loopback, and a proxy that makes them misbehave."""
 
 import contextlib
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
@@ -31,6 +33,8 @@ def free_port():
 class Redis:
     """Listens on a port and on a unix socket, through which `admin` speaks."""
 
+    command = ("redis-server", "--save", "")
+
     def __init__(self, folder, *options, password=None, tls=False):
         folder.mkdir()
         self.folder, self.options, self.password = folder, options, password
@@ -51,11 +55,13 @@ class Redis:
     def start(self):
         options = [
             *("--bind", "127.0.0.1", *self.ports, "--unixsocket", self.socket),
-            *("--save", "", "--logfile", "log", "--requirepass", self.password or ""),
+            *(("--requirepass", self.password) if self.password else ()),
             *self.options,
         ]
-        self.process = subprocess.Popen(["redis-server", *map(str, options)], cwd=self.folder)
-        eventually(self._answers)
+        with open(self.folder / "log", "a") as log:
+            command = [*self.command, *map(str, options)]
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        eventually(self._answers, 30)
 
     def kill(self):
         self.process.kill()
@@ -70,6 +76,12 @@ class Redis:
         assert self.process.poll() is None, (self.folder / "log").read_text()
         with contextlib.suppress(redis.ConnectionError):
             return self.admin.ping()
+
+
+class Kvrocks(Redis):
+    """conda-forge's build, which `tools/setup heavy` puts beside the Python that runs the tests."""
+
+    command = (Path(sys.prefix, "kvrocks/bin/kvrocks"), "--dir", ".", "--log-dir", "stdout")
 
 
 def form_cluster(start, *options):
