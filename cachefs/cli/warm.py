@@ -234,7 +234,7 @@ def _warm_index(
                     # the daemon's count of missing files would come too late for --strict.
                     doubtful = feed.plan is None and not index.confirmed
                     feed.add(batch, check=doubtful or (strict and not wait))
-                progress = feed.finish() if wait else feed.detach()
+                progress = feed.finish(wait)
             report["plan"] = feed.plan
 
     report |= {key: progress[key] + index.tally.counts[key] for key in COUNTS}

@@ -109,6 +109,11 @@ HINTED = {
         [f"seq/img1/{n // 2 + 1:06}.jpg" for n in range(20)],
         at="seq/gt/gt.txt",
     ),
+    "times that are names too": Family(
+        lines(f"{each},{n}" for n, each in enumerate(IDS)),
+        VIDEOS,
+        tuple(f"{n}.png" for n in range(12)),
+    ),
     "transcripts": Family(
         lines(f"LJ001-{n:04}|Printing, in the only sense|printing" for n in range(9)),
         [f"wavs/LJ001-{n:04}.wav" for n in range(9)],
@@ -197,6 +202,7 @@ def test_a_sound_reading_is_taken_and_said(tree, name):
         ("path: .\nepochs: 3\nlr: 0.1\n", "with --template"),
         ("data:\n  list: all.csv\n  size: 3\nlr: 0.1\n", "only all.csv"),
         (lines(f"train,{n}" for n in range(2)), "only folders (train)"),
+        ("path,label\n", "no rows"),
         ("# a.jpg\n# b.jpg\n", "remove the #"),
     ],
 )

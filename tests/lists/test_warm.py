@@ -207,4 +207,4 @@ def test_data_files_are_cached_themselves_and_shards_share_a_plan(mount, data):
     assert quoted.stdout.split() == names
     report = json.loads(cachefs("warm", "--json", *(fast / name for name in names)).stdout)
     assert [each["files"] for each in report["indexes"]] == [1, 3]
-    assert report["fetched"] + report["cached"] == 4
+    assert (report["fetched"], report["cached"]) == (4, 0)

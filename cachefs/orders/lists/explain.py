@@ -45,6 +45,8 @@ def nothing_found(detector: Detector, lost: Sample | None = None) -> str:
             f"lists files such as {lost.entries[-1][:200]!r}, but none was found in {origin}; "
             "say where they are with --base, --template or --replace-prefix"
         )
+    if not detector.table.length:
+        return "is empty: it has a header, but no rows"
     return f"names no file in {origin}; {ask_for_template(detector.table)}, {limits.SELF}"
 
 

@@ -54,16 +54,17 @@ class Feed:
                 batch = batch[_FIRST_BATCH_PATHS:]
             self._send(batch)
 
-    def finish(self) -> Progress:
-        """Seals the plan and waits until it is stored.
+    def finish(self, wait: bool = True) -> Progress:
+        """Seals the plan, and waits until it is stored or leaves that to the background.
 
         Rarely, an entry beyond the sample is a folder and does not look like one. Its files get a
         plan of their own, since keeping this one open for them would lose it to a Ctrl-C.
         """
-        self._seal(detach=False)
-        while not (progress := self._progress())["done"]:
+        if self.plan is not None:
+            self._channel.call("plan.seal", plan=self.plan, detach=not wait)
+        while not (progress := self._progress())["done"] and wait:
             pass  # the call itself waits
-        if self._folders:
+        if self._folders and wait:
             rest = Feed(self._channel, self._view, self._name, self._tally, self._show)
             for batch in expand(self._view, map(Folder, self._folders), self._tally):
                 rest.add(batch)
@@ -72,20 +73,11 @@ class Feed:
             progress["cache_error"] = progress.get("cache_error") or more.get("cache_error")
         return progress
 
-    def detach(self) -> Progress:
-        """Seals the plan and leaves it to be stored in the background."""
-        self._seal(detach=True)
-        return self._progress()
-
     def _send(self, paths: list[str]) -> None:
         for blob in blobs(paths):
             self._channel.call("plan.add", blob, plan=self.plan)
             if self._show and time.monotonic() - self._shown_at > _SHOW_INTERVAL_S:
                 self._progress()
-
-    def _seal(self, detach: bool) -> None:
-        if self.plan is not None:
-            self._channel.call("plan.seal", plan=self.plan, detach=detach)
 
     def _progress(self) -> Progress:
         if self.plan is None:

@@ -35,7 +35,7 @@ def find_hints(detector: Detector, ids: Sequence[str], folders: Sequence[str] = 
     for depth, ranked in (0, votes.most_common(_TRIED)), (MAX_DEPTH, bare.most_common(1)):
         samples = [Sample(table, t) for t, _ in ranked if set(t.fields) & set(ids) and not hints]
         tried = [Pick(sample, survey.fit(sample.entries, depth)) for sample in samples]
-        for pick in sorted(tried, key=lambda p: (-len(p.files), any(map(is_paperwork, p.files)))):
+        for pick in sorted(tried, key=_rank, reverse=True):
             is_good = pick.has_files and pick.share > GOOD_SHARE and not pick.fit.rivals
             is_aside = all(map(is_paperwork, pick.files)) and not pick.sample.identifies_rows
             is_new = all(
@@ -43,6 +43,14 @@ def find_hints(detector: Detector, ids: Sequence[str], folders: Sequence[str] = 
             )
             hints += [pick] if is_good and is_new and not is_aside else []
     return hints[:_SHOWN]
+
+
+def _rank(pick: Pick) -> tuple[int, bool, int]:
+    """More files, samples before labels, and long ids before numbers that may fit by chance."""
+    from_fields = len(min(pick.files, default="")) - sum(
+        len(p.literal) for p in pick.template.parts
+    )
+    return len(pick.files), not any(map(is_paperwork, pick.files)), from_fields
 
 
 def advice(hints: Sequence[Pick]) -> str:

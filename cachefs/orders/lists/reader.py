@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
@@ -18,6 +19,9 @@ from cachefs.orders.lists.text import read_text
 from cachefs.orders.lists.view import Tally, View
 from cachefs.printable import printable
 
+# Never lists, so not opened: that would fetch their start, also in a dry run.
+_DATA_NAME = re.compile(r"(?i)\.(tar|tgz|h5|hdf5|mdb|tfrecords?|safetensors|mp4|mkv|webm|avi)\Z")
+
 
 class Index(contextlib.ExitStack):
     """A list, a folder, a data file or standard input (`-`), open for one reading."""
@@ -28,9 +32,10 @@ class Index(contextlib.ExitStack):
         self.name, self._alike, self.taken_along = name, alike, 0
         self.label = "standard input" if name == "-" else name
         self.tally = Tally()
-        self.confirmed = name != "-" and os.path.isdir(name)  # the origin has some of the paths
+        self.confirmed = self._is_folder = name != "-" and os.path.isdir(name)  # some path exists
+        is_unopened = self._is_folder or _DATA_NAME.search(name)
         with self._errors():
-            self._stream = None if self.confirmed else self.enter_context(Stream(name))
+            self._stream = None if is_unopened else self.enter_context(Stream(name))
         self.head = self._stream.head if self._stream and self._stream.sort == TEXT else ""
 
     def paths(
@@ -41,7 +46,7 @@ class Index(contextlib.ExitStack):
         Entries known to be missing go to `tally`; most are passed on unchecked.
         """
         with self._errors():
-            if self._stream is None:
+            if self._is_folder:
                 yield from expand(view, [Folder(self._folder(view, options))], self.tally)
                 return
             reading, any_paths = Reading(view, self.name, options, self.tally, say), False
@@ -77,15 +82,14 @@ class Index(contextlib.ExitStack):
             raise CachefsError(printable(f"{self.label} {error}")) from None
 
 
-def _read(stream: Stream, reading: Reading) -> Iterator[list[str]]:
-    if stream.sort == BINARY:
+def _read(stream: Stream | None, reading: Reading) -> Iterator[list[str]]:
+    if stream is None or stream.sort == BINARY:
         remedy = f"give a list or, with no flags, a file or folder in {reading.view.origin}"
         reading.holds_samples, reading.excuse = True, f"is binary, not a list of files; {remedy}"
         return iter(())
     if stream.sort != TEXT:
-        return (tabular.read_sqlite if stream.sort == SQLITE else tabular.read_arrow)(
-            stream, reading
-        )
+        read = tabular.read_sqlite if stream.sort == SQLITE else tabular.read_arrow
+        return read(stream, reading)
     if not reading.templates and (sources := yolo.sources(stream.head)):
         return yolo.read_dataset(sources, reading)
     if is_json(stream.head):

@@ -46,7 +46,7 @@ class Resolver:
             flat = [t for row in zip(*targets, strict=True) for ts in row for t in ts]
             steps = self._steps(flat, once=len(picks[0].sample.table.names) > 1)
             batches = expand(self._view, steps, self._tally)
-        if len(picks) == 1 and any(map(spelling.has_offset, picks[0].hits)):
+        if len(picks) == 1 and any(map(spelling.PLACE_IN_FILE.search, picks[0].hits)):
             batches = map(self._once_each, batches)  # thousands of entries point into one archive
         return filter(None, batches)
 

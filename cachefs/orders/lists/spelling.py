@@ -22,7 +22,7 @@ _NAME_END = re.compile(_EXTENSION + r"(?=[\s,;|\"':<>)\]}#]|\Z)")
 _NAME_START = re.compile(r"[\s,;|'\"<>=(\[{*:]+")
 _BARRIER = re.compile(r"[\t\"<>]")  # seldom part of a name
 _WORD_BREAK = re.compile(r"[\s,;|\"<>]")
-_PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
+PLACE_IN_FILE = re.compile(rf"({_EXTENSION})(?:[:#]\d+)+(?:\[[\d:,]*\])?\Z")
 _URL = re.compile(r"(?!file:)[A-Za-z][A-Za-z0-9+.-]+://")
 _DRIVE = re.compile(r"[A-Za-z]:/")
 _QUOTED = re.compile(r"""[\[(]*(["'`])(.*)\1[\]);]*""", re.DOTALL)  # also at a printed list's ends
@@ -98,7 +98,7 @@ def tidy(entry: str) -> str:
     name = _unquote(entry).replace("\\", "/")
     if name.startswith("file://"):
         name = unquote(name[7:].removeprefix("localhost"), errors="surrogateescape")
-    return _PLACE_IN_FILE.sub(r"\1", name) if ":" in name or "#" in name else name
+    return PLACE_IN_FILE.sub(r"\1", name) if ":" in name or "#" in name else name
 
 
 def plainest(entry: str) -> str:
@@ -122,10 +122,6 @@ def is_paperwork(path: str) -> bool:
     return bool(
         re.search(r"(?i)\.(txt|[ct]sv|jsonl?|ya?ml|xml|md|html|pdf|cfg|names|py|sh)\Z", path)
     )
-
-
-def has_offset(entry: str) -> bool:
-    return bool(_PLACE_IN_FILE.search(entry))
 
 
 def is_url(entry: str) -> bool:
