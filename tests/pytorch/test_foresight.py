@@ -1,8 +1,12 @@
 """Orders and paths are read out of samplers and datasets of many shapes, which stay untouched."""
 
 import itertools
+import json
+import pickle
 import random
-from collections import namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,7 +36,38 @@ def batched(indices, drop_last=False):
     return iter(data.BatchSampler(indices, 4, drop_last))
 
 
+def sliced(order):
+    for start in range(0, len(order), 4):
+        yield order[start : start + 4]
+
+
+def looked_up(table):
+    holder = SimpleNamespace(inner=SimpleNamespace(table=table))
+    return (holder.inner.table[place] for place in ORDER)
+
+
+class Counting:
+    def __init__(self):
+        self.source, self.order, self.place = list(range(100)), ORDER, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.place == len(self.order):
+            raise StopIteration
+        self.place += 1
+        return self.order[self.place - 1]
+
+
 WALKS = {
+    "counter": (lambda: batched(Counting()), 1),
+    "counter_resumed": (lambda: itertools.islice(batched(Counting()), 3, None), 1),
+    "slices": (lambda: sliced(ORDER), 1),
+    "slices_of_a_tensor": (lambda: sliced(torch.tensor(ORDER)), 1),
+    "looked_up": (lambda: batched(looked_up(range(500, 0, -5))), 1),
+    "looked_up_in_an_array": (lambda: batched(looked_up(np.arange(100) * 3)), 1),
+    "looked_up_and_dealt": (lambda: itertools.islice(batched(looked_up(ORDER)), 1, None, 2), 2),
     "list": (lambda: batched(ORDER), 1),
     "drop_last": (lambda: batched(ORDER, True), 1),
     "tuple": (lambda: batched(tuple(ORDER)), 1),
@@ -53,7 +88,7 @@ def test_peek_gives_what_the_iterator_goes_on_to_yield(name):
     make, shards = WALKS[name]
     iterator = make()
     first = as_indices(next(iterator))
-    foreseen = as_indices(peek(iterator, first, shards))
+    foreseen = as_indices(peek(iterator, first, shards)[:])
     assert foreseen == first + [index for batch in iterator for index in as_indices(batch)]
     assert len(foreseen) > 30
 
@@ -111,7 +146,44 @@ class Holder(data.Dataset):
 
 NAMES = ["0.jpg", "1 b.jpg", "2.jpg"]
 Row = namedtuple("Row", "label path")
+
+
+@dataclass(slots=True)
+class Record:
+    label: int
+    path: object
+
+
+class Explosive:
+    def __reduce__(self):
+        return pytest.fail, ("unpickling must run nothing",)
+
+
+def packed(records, as_array=np.array):
+    buffer = np.frombuffer(b"".join(records), np.uint8).copy()
+    ends = np.cumsum(list(map(len, records)))
+    return SimpleNamespace(buffer=as_array(buffer), ends=as_array(ends))
+
+
+def pickled(low):
+    return [pickle.dumps(OrderedDict(a=Explosive(), b=Record(1, low / name))) for name in NAMES]
+
+
 HOLDERS = {
+    "nested": lambda low: Holder(reader=SimpleNamespace(splits={"a": (low, NAMES)})),
+    "objects": lambda low: Holder(rows=[Record(1, {"image": [low / name]}) for name in NAMES]),
+    "lines": lambda low: Holder(root=low, lines=[f"7\t{name}\n" for name in NAMES]),
+    "json": lambda low: Holder(root=low, rows=[json.dumps({"file": name}) for name in NAMES]),
+    "pickles": lambda low: Holder(rows=pickled(low)),
+    "packed_pickles": lambda low: Holder(rows=packed(pickled(low))),
+    "packed_in_tensors": lambda low: Holder(rows=packed(pickled(low), torch.tensor)),
+    "packed_names": lambda low: Holder(root=low, rows=packed([name.encode() for name in NAMES])),
+    "by_id": lambda low: Holder(
+        root=low, ids=[70, 5, 31], images=dict(zip([70, 5, 31], NAMES, strict=True))
+    ),
+    "chosen_rows": lambda low: Holder(2, root=low, rows=np.array([2, 1]), names=NAMES[::-1]),
+    "reordered": lambda low: Holder(root=low, order=[2, 1, 0], names=NAMES[::-1]),
+    "labels_are_no_order": lambda low: Holder(root=low, labels=[2, 2, 0], names=NAMES),
     "relative": lambda low: Holder(im_files=[f"low/{name}" for name in NAMES]),
     "path_objects": lambda low: Holder(files=tuple(low / name for name in NAMES)),
     "root_and_names": lambda low: Holder(root="low", split="train", names=NAMES),
@@ -147,6 +219,47 @@ def test_a_list_of_another_length_only_hints_at_the_mount(folders):
     guesser = Guesser(Holder(size=30, videos=[folders[0] / name for name in NAMES]))
     assert guesser.files([0]) is None
     assert guesser.places == [f"{folders[0]}/0.jpg"]
+
+
+def test_looking_changes_nothing_and_runs_none_of_the_datasets_code(folders):
+    class Lazy(list):
+        def fail(self, *_):
+            raise AssertionError
+
+        __getitem__ = __iter__ = __len__ = __getattr__ = __fspath__ = fail
+
+    images = defaultdict(str, {"a": "low/0.jpg", "b": "low/2.jpg"})
+    assert Guesser(Holder(lazy=Lazy("abc"), ids=["a", "x", "b"], images=images)).files([0]) is None
+    assert len(images) == 2
+
+
+STEMS = [f"{number * 7919 % 1000}x" for number in range(100)]
+LABELS = [number % 3 for number in range(100)]
+FITS = {
+    "index": ({}, lambda i: [f"/d/{i}.npy"]),
+    "padded_index": ({}, lambda i: [f"/d/2017_{i:06}.jpg"]),
+    "stems": ({"ids": STEMS}, lambda i: [f"/d/a/{STEMS[i]}.jpg", f"/d/b/{STEMS[i]}.xml"]),
+    "label_beside_image": (
+        {"paths": [f"/d/images/{i % 3}/{STEMS[i]}.jpg" for i in range(100)]},
+        lambda i: [f"/d/images/{i % 3}/{STEMS[i]}.jpg", f"/d/labels/{i % 3}/{STEMS[i]}.txt"],
+    ),
+    "repeated": ({"ids": STEMS[:25]}, lambda i: [f"/d/{STEMS[i % 25]}.jpg"]),
+    "clips": ({"videos": STEMS[:25]}, lambda i: [f"/d/{STEMS[i // 4]}.mp4"]),
+    "chosen": ({"rows": ORDER, "ids": STEMS}, lambda i: [f"/d/{STEMS[ORDER[i]]}.jpg"]),
+}
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_the_first_opens_show_how_paths_are_made(name):
+    attributes, paths_of = FITS[name]
+    dataset = data.Subset(Holder(100, labels=LABELS, **attributes), range(99, -1, -1))
+    guesser = Guesser(dataset, [(index, paths_of(99 - index)) for index in ORDER[:32]])
+    assert guesser.files(range(100)) == ["\0".join(paths_of(99 - i)) for i in range(100)]
+
+
+def test_opens_that_no_record_explains_give_no_guess():
+    examples = [(index, [f"/d/{ORDER[index]}.jpg"]) for index in range(32)]
+    assert Guesser(Holder(100, labels=LABELS, ids=STEMS), examples).files([0]) is None
 
 
 def test_odd_attributes_give_no_guess(folders):

@@ -238,6 +238,9 @@ class _Inert:
         vars(inert).update(arguments=arguments, items=[])
         return inert
 
+    def __call__(self, *arguments: Any) -> Any:
+        return _Inert(*arguments)
+
     def __setstate__(self, state: Any) -> None:
         vars(self)["state"] = state
 

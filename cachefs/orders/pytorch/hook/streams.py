@@ -141,14 +141,16 @@ class Stream:
         for owner in [None, *(held if not feed else ())]:
             values = held if owner is None else list(attributes(owner).values())
             dice = next((value for value in values if type(value) is random.Random), None)
-            for rows in (value for value in values if type(value) is list) if dice else ():
-                namer = rows and _is_bare(rows[0]) and self._namer((site, owner is None), rows, 0)
+            spot = site, "buffer" if owner is None else "list"
+            for rows in (value for value in values if type(value) is list and value):
+                namer = dice and self._namer(spot, rows, 0)
                 if not dice or not namer:
                     continue
                 if owner is not None:
                     return [_resampled(rows, dice, namer)]
                 if not feed or next(feed[0].upcoming(), "") not in map(namer, rows):
                     return [_buffered(rows, dice, namer, feed)]
+                self._namers[spot] = None  # it is what the feed comes from
         return []
 
     def _numbered(self, held: list[Any], inputs: list[Any], site: Any) -> list[_Source]:
@@ -170,7 +172,7 @@ class Stream:
         if site not in self._namers and len(rows) > 1 and 0 <= row < len(rows):
             some = rows[:MAX_FIELDS]
             found: dict[str, tuple[str, Field]] = {}
-            for field in fields(rows[row]):
+            for field in () if _holds_data(rows[row]) else fields(rows[row]):
                 names = {text(follow(each, field)) for each in some}
                 name = text(follow(rows[row], field))
                 # Samples tell which shard they came from, but most of them the same.
@@ -259,10 +261,15 @@ def _step_of(stride: Any) -> int:
         return follow(stride, (lambda it: it.__reduce__()[1][3],)) or 1
 
 
-def _is_bare(row: Any) -> bool:
-    """Whether it holds no data: the file of a sample that waits in a buffer has been read."""
-    values = row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]
-    return all(type(value) in (int, float, bool, type(None)) or text(value) for value in values)
+def _holds_data(row: Any) -> bool:
+    """Then it is a sample on its way out, whose file has been read already."""
+    values = row.values() if type(row) is dict else row if type(row) in (list, tuple) else ()
+    arrays = ("__array__", "__array_interface__")
+    return any(
+        type(value) is bytes or any(hasattr(type(value), name) for name in arrays)
+        for value in values
+        if not text(value) and not is_integer(value)
+    )
 
 
 def _is_open(paths: str) -> bool:
