@@ -1,4 +1,4 @@
-"""`python -m tools.simulate`: replays traces through the shipped policy and follower.
+"""`python -m tools.simulate`: replays traces through the shipped follower, policy and room.
 
 Files are of one size and time is counted in opens. The origin answers at once, so the figures say
 how much is fetched, not how fast. Beside cachefs stand LRU, a cache that never evicts, and Belady's
@@ -10,14 +10,16 @@ from __future__ import annotations
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import click
 import numpy as np
 
 from cachefs.plan.follower import Follower
-from cachefs.plan.plan import FOLLOWING, Plan
-from cachefs.plan.policy import WINDOW_SHARE, Holdings, Policy, Pressure
+from cachefs.plan.plan import Plan
+from cachefs.plan.policy import Policy
+from cachefs.plan.room import Room, Stock
 
 IMAGENET_FILES = 1_281_167
 RANKS = 8
@@ -26,12 +28,15 @@ RANKS = 8
 _STEPS_PER_CACHE = 64
 _SLACK_SHARE = 0.025
 _OPENS_PER_S = 5000
+_LAG_SHARE = 0.005  # of an epoch: how long after one job the next one starts
 
 
 class Epoch(NamedTuple):
     files: np.ndarray  # in the order of their opening
     threads: np.ndarray
-    plans: Sequence[np.ndarray] = ()  # announced as the epoch starts
+    plans: Sequence[np.ndarray] = ()  # dealt to the threads, which give them just as they start
+    warmed: bool = False  # the plans come from `warm`, which fetches, and not from `announce`
+    uids: Sequence[int] = (0,)  # dealt to the threads too
 
 
 Trace = list[Epoch]
@@ -42,8 +47,9 @@ def _order(count: int, seed: int, dataset: int = 0) -> np.ndarray:
 
 
 def _epoch(jobs: Sequence[np.ndarray], plans: Sequence[np.ndarray] = ()) -> Epoch:
-    """Each job reads its list on a thread of its own, and all end together."""
-    times = np.concatenate([np.arange(len(job)) / len(job) for job in jobs])
+    """Each job reads its list on a thread of its own, and all take equally long."""
+    starts = _LAG_SHARE * np.arange(len(jobs))
+    times = np.concatenate([np.arange(len(j)) / len(j) + starts[n] for n, j in enumerate(jobs)])
     threads = np.repeat(np.arange(len(jobs)), [len(job) for job in jobs])
     order = np.argsort(times, kind="stable")
     return Epoch(np.concatenate(jobs)[order], threads[order], plans)
@@ -55,6 +61,14 @@ def _announced_early(epochs: Sequence[Sequence[np.ndarray]]) -> Trace:
         _epoch(jobs, [*(jobs if number == 0 else ()), *epochs[number + 1]])
         for number, jobs in enumerate(epochs[:-1])
     ]
+
+
+def _announced_late(epochs: Sequence[Sequence[np.ndarray]]) -> Trace:
+    return [_epoch(jobs, jobs) for jobs in epochs]
+
+
+def _warmed(trace: Trace) -> Trace:
+    return [epoch._replace(warmed=True) for epoch in trace]
 
 
 def _slices(count: int, epoch: int, ranks: int) -> list[np.ndarray]:
@@ -91,18 +105,28 @@ def planned(count: int) -> Trace:
 
 def late(count: int) -> Trace:
     """Shuffled, each order known as its epoch starts"""
-    return [_epoch([order], [order]) for order in (_order(count, epoch) for epoch in range(3))]
+    return _announced_late([[_order(count, epoch)] for epoch in range(3)])
 
 
 def repeated(count: int) -> Trace:
     """Fixed order, warmed once"""
     order = _order(count, 0)
-    return [_epoch([order], [order]), _epoch([order]), _epoch([order])]
+    return _warmed([_epoch([order], [order]), _epoch([order]), _epoch([order])])
 
 
 def ranks(count: int) -> Trace:
-    """Eight ranks' slices on one machine"""
-    return _announced_early([_slices(count, epoch, RANKS) for epoch in range(4)])
+    """Eight ranks, each warming its slice an epoch early"""
+    return _warmed(_announced_early([_slices(count, epoch, RANKS) for epoch in range(4)]))
+
+
+def warming(count: int) -> Trace:
+    """Eight ranks, each warming its slice as it starts"""
+    return _warmed(announcing(count))
+
+
+def announcing(count: int) -> Trace:
+    """Eight ranks, each announcing its slice as it starts"""
+    return _announced_late([_slices(count, epoch, RANKS) for epoch in range(3)])
 
 
 def node(count: int) -> Trace:
@@ -121,10 +145,20 @@ def stranger(count: int) -> Trace:
     return [epoch._replace(plans=epoch.plans[::2]) for epoch in jobs(count)]
 
 
+def users(count: int) -> Trace:
+    """Two users' jobs, of which one warms an epoch early and the other as it starts"""
+    early = _warmed(jobs(count))
+    plans = [[*early[0].plans[:3]], *([b.plans[-2], a.plans[-1]] for a, b in pairwise(early))]
+    return [e._replace(plans=p, uids=(1, 2)) for e, p in zip(early, plans, strict=True)]
+
+
 TRACES: dict[str, Callable[[int], Trace]] = {
     make.__name__: make
-    for make in (shuffled, fixed, change, hot, planned, late, repeated, ranks, node, jobs, stranger)
-}
+    for make in (
+        shuffled, fixed, change, hot, planned, late, repeated, ranks, warming, announcing, node,
+        jobs, stranger, users,
+    )
+}  # fmt: skip
 
 
 class Outcome(NamedTuple):
@@ -137,41 +171,65 @@ class Cachefs:
 
     def __init__(self, file_count: int, limit: int) -> None:
         self._policy, self.follower = Policy(), Follower()
+        self._room = Room(self.follower, self._policy, self._stock, lambda _: 1, lambda: self._now)
         self.stored = np.zeros(file_count, bool)
         self._limit, self._used = limit, 0
         self._capacity = int(limit * (1 - _SLACK_SHARE))
         self._step = max(limit // _STEPS_PER_CACHE, 1)
         self._now = 0.0
-        self._plans_made = 0
 
     def run(self, epoch: Epoch) -> Outcome:
-        for files in epoch.plans:
-            self._announce(files)
+        starts = np.unique(epoch.threads, return_index=True)[1].tolist()
+        cuts = sorted({*starts, *range(0, len(epoch.files), self._step), len(epoch.files)})
+        uids = np.resize(epoch.uids, len(starts))
         ahead = waited = 0
-        for start in range(0, len(epoch.files), self._step):
-            files, threads = (column[start : start + self._step] for column in epoch[:2])
+        for start, stop in pairwise(cuts):
+            if start in starts:
+                thread = starts.index(start)
+                for files in epoch.plans[thread :: len(starts)]:
+                    plan = self._announce(files, int(uids[thread]))
+                    ahead += self._warm(plan) if epoch.warmed else 0
+            files, threads = epoch.files[start:stop], epoch.threads[start:stop]
             ahead += self._look_ahead()
-            waited += self._fetch(np.asarray(files))
-            self._serve(np.asarray(files), np.asarray(threads))
+            waited += self._fetch(files)
+            self._serve(files, threads, uids[threads])
         return Outcome(ahead + waited, waited)
 
-    def _announce(self, files: np.ndarray) -> None:
-        self._plans_made += 1
-        plan = Plan(self._plans_made, "", None, 0)
+    def _announce(self, files: np.ndarray, uid: int) -> Plan:
+        plan = Plan(self.follower.take_number(), "", None, uid)
         plan.extend(files)
         self.follower.add(plan, self._now)
         self.follower.seal(plan)
+        return plan
+
+    def _warm(self, plan: Plan) -> int:
+        fetched, lacking = 0, np.flatnonzero(~self.stored[plan.files])
+        while len(lacking):
+            grant = self._room.free_for_warm(self._capacity - self._used)
+            if grant <= 0:
+                grant = self._room.for_warm(plan, self._capacity, int(lacking[0]), 0)
+            if grant <= 0:
+                break
+            fetched += self._fetch(plan.files[lacking[:grant]])
+            lacking = lacking[grant:]
+        return fetched
 
     def _look_ahead(self) -> int:
-        fetched, window = 0, self._window()
+        fetched, window = 0, self._room.window(self._capacity)[0]
         for plan, delay in self.follower.delays().items():
             positions = plan.unseen(plan.rear, max(plan.front + window - delay, 0))
             fetched += self._fetch(plan.files[positions])
+        spare, allowed = self._room.for_look_ahead(self._capacity, self._capacity - self._used, 0)
+        for plan, most in allowed.items():
+            files = plan.files[plan.unseen(plan.rear, len(plan))]
+            count = self._fetch(files[~self.stored[files]][: max(min(spare, most), 0)])
+            fetched, spare = fetched + count, spare - count
         return fetched
 
-    def _serve(self, files: np.ndarray, threads: np.ndarray) -> None:
+    def _serve(self, files: np.ndarray, threads: np.ndarray, uids: np.ndarray) -> None:
         self._now += len(files) / _OPENS_PER_S
         predicted = np.array(self.follower.observe(files.tolist(), threads.tolist(), self._now))
+        self._room.note_opens(files, uids, predicted)
         stored = self.stored[files]
         self._policy.touch(files[stored], predicted[stored])
         self.follower.age(self._now, self._capacity)
@@ -181,28 +239,18 @@ class Cachefs:
         for start in range(0, len(missing), self._step):
             batch = missing[start : start + self._step]
             if self._used + len(batch) > self._limit:
-                self._evict()
+                victims = self._room.victims(self._capacity, self._step, pins_too=False)
+                self.stored[victims] = False
+                self._used -= len(victims)
             self.stored[batch] = True
             self._used += len(batch)
             self._policy.admit(batch)
         return len(missing)
 
-    def _evict(self) -> None:
+    def _stock(self) -> Stock:
         blocks = np.flatnonzero(self.stored)
-        none = np.zeros(len(blocks), bool)
-        next_use = self.follower.next_use(len(self.stored))[blocks]
-        held = Holdings(
-            blocks, np.ones(len(blocks), np.int64), next_use, none, none, none.view(np.uint8)
-        )
-        pressure = Pressure(self._capacity, self._window(), self.follower.stray_share)
-        victims = blocks[self._policy.victims(held, pressure, self._step)]
-        self.stored[victims] = False
-        self._used -= len(victims)
-
-    def _window(self) -> int:
-        live = [plan for plan in self.follower.plans if plan.is_live]
-        sharing = [plan for plan in live if plan.state == FOLLOWING] or live
-        return int(self._capacity * WINDOW_SHARE / max(len(sharing), 1))
+        sizes, none = np.ones(len(blocks), np.int64), np.zeros(len(blocks), bool)
+        return Stock(blocks, sizes, blocks, none, none, none.view(np.uint8), len(self.stored))
 
 
 def cachefs(trace: Trace, limit: int) -> Outcome:
@@ -256,7 +304,7 @@ def belady(trace: Trace, limit: int) -> int:
     return misses
 
 
-@click.command(epilog="\b\n" + "\n".join(f"{n:10}{make.__doc__}" for n, make in TRACES.items()))
+@click.command(epilog="\b\n" + "\n".join(f"{n:12}{make.__doc__}" for n, make in TRACES.items()))
 @click.argument("traces", metavar="[TRACE]...", nargs=-1, type=click.Choice(list(TRACES)))
 @click.option("--files", type=click.IntRange(min=1000), default=IMAGENET_FILES, show_default=True)
 @click.option(

@@ -1,7 +1,7 @@
 """Joins the trail of reads to the plans and the policy, and asks them about the tables.
 
-Any keeper thread may call. `lock` guards the follower, its plans and the policy, and may be taken
-before `tables.lock` but never after.
+Any keeper thread may call. `lock` guards the follower, its plans, the policy and the room, and may
+be taken before `tables.lock` but never after.
 """
 
 from __future__ import annotations
@@ -13,14 +13,13 @@ from collections.abc import Callable
 import numpy as np
 
 from cachefs.plan.follower import Follower
-from cachefs.plan.plan import FOLLOWING
-from cachefs.plan.policy import WINDOW_SHARE, Holdings, Policy, Pressure
+from cachefs.plan.policy import Policy
+from cachefs.plan.room import Room, Stock
 from cachefs.state.board import TrailReader
 from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.store.segments import disk_bytes
 
-_SIZE_SAMPLE = 256
 _MOST_UNREAD_BATCHES = 1 << 14
 _MOST_READ_EARLY = 1 << 14
 _ASSUMED_FILE_BYTES = 1 << 20
@@ -33,12 +32,12 @@ class Usage:
         self._policy = Policy(state.tables.counts[BLOCKS])
         self.lock = threading.RLock()
         self.follower = Follower()
+        self.room = Room(self.follower, self._policy, self._stock, self.mean_bytes, time.monotonic)
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
         # Told, under the lock, of each batch of opens and of which a plan predicted.
         self.on_opens: Callable[[np.ndarray, np.ndarray], None] = lambda opens, predicted: None
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
-        self._pinned_bytes = 0  # as of the last ranking
         self._read_early: set[int] = set()  # blocks that were read on their way to the store
         self._unread_claims = np.zeros(0, np.uint32)  # nodes: open and unread since `_claim`
 
@@ -62,9 +61,10 @@ class Usage:
                 else:
                     self._trail.lost += len(opens)
             nodes = opens["node"]
-            entries = np.asarray(tables.node_entry)[nodes].tolist()
+            entries = np.asarray(tables.node_entry)[nodes]
             predicted = np.full(len(events), self.follower.stray_share < 0.5)
-            predicted[is_open] = self.follower.observe(entries, opens["pid"].tolist(), now)
+            predicted[is_open] = self.follower.observe(entries.tolist(), opens["pid"].tolist(), now)
+            self.room.note_opens(entries, opens["uid"], predicted[is_open])
             self.on_opens(opens, predicted[is_open])
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
@@ -92,29 +92,11 @@ class Usage:
     def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
         with self.lock:
             self.catch_up()
-            held, pressure = self._holdings(), self._pressure(capacity_bytes)
-            places = self._policy.victims(held, pressure, wanted_bytes)
-            if not pins_too:
-                places = places[~held.pinned[places] | held.dead[places]]
-            self.follower.reopen(held.next_use[places].min(initial=np.inf), int(pressure.soon))
-            return held.blocks[places]
-
-    def spare_bytes(self, capacity_bytes: int, horizon: float) -> int:
-        with self.lock:
-            return self._policy.spare_bytes(
-                self._holdings(), self._pressure(capacity_bytes), horizon
-            )
+            return self.room.victims(capacity_bytes, wanted_bytes, pins_too)
 
     def window(self, capacity_bytes: int) -> tuple[int, int]:
-        """How far ahead each reader's plan is fetched come what may, in files and in bytes."""
         with self.lock:
-            live = [plan for plan in self.follower.plans if plan.is_live]
-            sharing = [plan for plan in live if plan.state == FOLLOWING] or live
-            near = [plan.files[plan.rear : plan.rear + _SIZE_SAMPLE] for plan in sharing]
-        unpinned_bytes = max(capacity_bytes - self._pinned_bytes, 0)
-        window_bytes = int(unpinned_bytes * WINDOW_SHARE / max(len(sharing), 1))
-        file_bytes = self.mean_bytes(np.concatenate(near)) if near else _ASSUMED_FILE_BYTES
-        return max(2, window_bytes // file_bytes), window_bytes
+            return self.room.window(capacity_bytes)
 
     def mean_bytes(self, entries: np.ndarray) -> int:
         nodes = np.asarray(self._tables.entry_node)[entries]
@@ -146,23 +128,18 @@ class Usage:
             self._policy.expect(rows.start + np.flatnonzero(segments))
         self._unread_claims = np.append(unread, claimed)
 
-    def _holdings(self) -> Holdings:
+    def _stock(self) -> Stock:
         tables = self._tables
         blocks = tables.stored_rows()
         nodes = np.asarray(tables.block_node)[blocks]
         entries = np.asarray(tables.node_entry)[nodes]
         is_open = tables.are_open(nodes)
-        sizes = np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64)))
-        pinned = np.asarray(tables.entry_pinned)[entries] != 0
-        self._pinned_bytes = int(sizes[pinned].sum())
-        return Holdings(
+        return Stock(
             blocks=blocks,
-            sizes=sizes,
-            next_use=self.follower.next_use(tables.counts[ENTRIES])[entries],
-            pinned=pinned,
+            sizes=np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))),
+            files=entries,
+            pinned=np.asarray(tables.entry_pinned)[entries] != 0,
             dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
+            file_count=tables.counts[ENTRIES],
         )
-
-    def _pressure(self, capacity_bytes: int) -> Pressure:
-        return Pressure(capacity_bytes, self.window(capacity_bytes)[0], self.follower.stray_share)

@@ -1,9 +1,9 @@
 """Runs ahead of each plan's reader, bringing files from the origin into the store.
 
 Within the *window* a file is fetched whatever that pushes out. Beyond it, only into space that
-this epoch has no use for, such as that of files already read, so running far ahead costs no
-second fetch. As a plan nears its end, the window reaches into the plans that wait. Nothing is
-fetched for a reader that has stopped.
+this epoch has no use for, such as that of files already read, and only up to the plan's share, so
+running far ahead costs no second fetch. As a plan nears its end, the window reaches into the plans
+that wait. Nothing is fetched for a reader that has stopped.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ class LookAhead:
         self._backlog = Backlog()
         self._wake = threading.Event()
         self._spare_bytes, self._recount_at = 0, 0.0
+        self._allowed: dict[Plan, int] = {}  # how much of the spare room each may take
 
     @property
     def is_behind(self) -> bool:
@@ -97,7 +98,7 @@ class LookAhead:
             stop, positions, entries = int(positions[batch]), positions[:batch], entries[:batch]
         if len(positions) and positions[-1] >= window_end and (stored < Stored.START).any():
             self._count_spare(plan)
-            if start >= window_end and self._spare_bytes <= 0:
+            if start >= window_end and self._room_for(plan) <= 0:
                 return False
 
         resolved = prefetcher.each(lambda e: self._paths.resolve(e, None), entries.tolist(), True)
@@ -111,10 +112,11 @@ class LookAhead:
                     plan.replace(position, tables.node_entry[node])
             if blocks := prefetcher.lacking(node, window_bytes // 2):
                 cost = prefetcher.cost(node, blocks)
-                if position >= window_end and cost > self._spare_bytes:
-                    stop, self._spare_bytes = position, 0
+                if position >= window_end and cost > self._room_for(plan):
+                    stop, self._allowed[plan] = position, 0
                     break
                 self._spare_bytes -= cost
+                self._allowed[plan] = self._allowed.get(plan, 0) - cost
                 chosen.append((node, blocks))
         prefetcher.fetch(chosen, self._backlog, lambda: plan.is_live, lambda *_: None, urgent=True)
         with self._usage.lock:
@@ -122,17 +124,18 @@ class LookAhead:
                 plan.fetched_to = stop
         return stop > start
 
+    def _room_for(self, plan: Plan) -> int:
+        return min(self._spare_bytes, self._allowed.get(plan, 0))
+
     def _count_spare(self, plan: Plan) -> None:
         """Counting costs a pass over all blocks, so it is done only now and then."""
         began = time.monotonic()
-        if self._spare_bytes > 0 or began < self._recount_at:
+        if self._room_for(plan) > 0 or began < self._recount_at:
             return
-        capacity, unstored = self._space.capacity_bytes, self._prefetcher.unstored_bytes
-        spare = capacity - self._space.live_bytes - unstored
-        if spare < capacity // 16:
-            running = [other for other in self._usage.follower.plans if other.state == FOLLOWING]
-            horizon = max(other.remaining for other in [plan, *running])
-            spare = self._usage.spare_bytes(capacity, horizon) - unstored
+        with self._usage.lock:
+            capacity, unstored = self._space.capacity_bytes, self._prefetcher.unstored_bytes
+            free = capacity - self._space.live_bytes
+            spare, self._allowed = self._usage.room.for_look_ahead(capacity, free, unstored)
         worth_sorting = not self._prefetcher.pace.has_arm or spare > capacity // 16
         self._spare_bytes = spare if worth_sorting else 0
         self._recount_at = began + max(_SPARE_RECOUNT_S, 10 * (time.monotonic() - began))

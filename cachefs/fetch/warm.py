@@ -1,8 +1,7 @@
 """`warm`: checks every file of a plan against the origin, and stores as much of its head as fits.
 
-It takes free space, whatever no plan needs, and a fair share from other readers' plans, but
-nothing from its own reader's earlier epochs: pushing out what is read sooner would just mean
-fetching that again. What it leaves is the look-ahead's.
+How much that is, `plan.room` says: never more than the plan's share of a full cache, and nothing
+that its own reader's earlier epochs need. What it leaves is the look-ahead's.
 """
 
 from __future__ import annotations
@@ -83,6 +82,7 @@ class Warming:
         self._position = 0
         self._stored_to = 0  # the length of the head that fitted
         self._granted_bytes = self._head_bytes = 0
+        self._rivals = 0  # how many plans there were at the last grant
         self._is_full = False
         self._fetched = array.array("I")  # nodes
         self._refused = 0  # files that were left because the cache's disk takes nothing
@@ -165,6 +165,8 @@ class Warming:
         listed = self.plan.files[start:stop].tolist()
         resolved = prefetcher.each(self._resolve, listed)
         chosen: list[tuple[int, list[int]]] = []
+        if len(self._usage.follower.plans) != self._rivals:
+            self._granted_bytes = 0
         for position, (entry, found) in enumerate(zip(listed, resolved, strict=True), start):
             if node := self._file_node(position, entry, found):
                 self._choose(node, chosen)
@@ -234,26 +236,22 @@ class Warming:
 
     def _grant(self, needed_bytes: int) -> int:
         """How many more bytes may be fetched before asking again."""
-        plan = self.plan
         usage = self._usage
         if self._head_bytes:  # only the store knows what compression and its own pages make of it
             self._backlog.wait()
             self._cache.flush()
         capacity, unstored = self._space.capacity_bytes, self._prefetcher.unstored_bytes
         free = int((capacity - unstored - self._space.live_bytes) * _GRANTED_SHARE)
+        with usage.lock:
+            self._rivals = len(usage.follower.plans)
+            free = usage.room.free_for_warm(free)
         if free >= needed_bytes:
             return free
         self._wait_for_the_list(math.inf)  # or its later files would look unwanted
         with usage.lock:
-            earlier = usage.follower.predecessors(plan)
-            live = sum(other.is_live for other in usage.follower.plans)
-            spare = usage.spare_bytes(capacity, math.inf) - unstored
-        if earlier:
-            return spare
-        window = usage.window(capacity)[1] - self._head_bytes
-        if live < 2:
-            return max(spare, window)
-        return max(spare, window, capacity // live - usage.stored_bytes(plan.files) - unstored)
+            usage.catch_up()
+            unstored = self._prefetcher.unstored_bytes
+            return usage.room.for_warm(self.plan, capacity, self._head_bytes, unstored)
 
     def _wait_for_the_list(self, length: float) -> None:
         """While paths are still streaming in, which is far quicker than fetching them."""

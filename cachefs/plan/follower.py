@@ -22,6 +22,7 @@ _REOPEN_POSITIONS = 4  # some decoders open a file twice
 _PATIENCE_OPENS = 64  # a thread that fits no plan for this long is only sampled
 _READER_TIMEOUT_S = 2.0
 _DORMANT_AFTER_S = 3600.0
+_BETWEEN_EPOCHS_S = 600.0
 _MOST_PLANS = 256
 _MOST_IDLE_PLANS, _MOST_IDLE_POSITIONS = 32, 4_000_000
 _OVERLAP_SAMPLE = 32
@@ -82,6 +83,7 @@ class Follower:
         """The plan is complete. It takes the place of an earlier one with the same order."""
         plan.sealed = True
         plan.reindex()
+        self._recall_company(plan, plan.active_at)
         for other in list(self.plans):
             twin = other is not plan and other.sealed and other.shares_group(plan)
             if twin and other.state != FOLLOWING and np.array_equal(other.files, plan.files):
@@ -251,6 +253,7 @@ class Follower:
             self._unlock_readers(plan)
         if plan.state == WAITING:
             plan.opens = plan.predicted = 0  # it was not this plan's turn before
+            self._recall_company(plan, reader.seen_at)
         plan.marks[trail] |= SEEN
         plan.predicted += len(trail)
         plan.opens = max(plan.opens + 1, plan.predicted)
@@ -262,6 +265,19 @@ class Follower:
         plan.state = FOLLOWING
         reader.plan, reader.position, reader.step, reader.unplaced = plan, trail[-1], 1, 0
         reader.trails = {}
+
+    def _recall_company(self, plan: Plan, now: float) -> None:
+        """From the latest epoch of the same files that was read for long enough to tell."""
+        lately = [
+            other
+            for other in self.plans
+            if other.number < plan.number
+            and 2 * other.rear >= len(other) > 0
+            and now - other.active_at < _BETWEEN_EPOCHS_S
+        ]
+        if len(plan) and (earlier := _continued_by(plan, lately)):
+            last = max(earlier, key=lambda other: other.active_at)
+            plan.company_before = max(last.company * min(len(last) / len(plan), 1), 1)
 
     def _renew_patience(self) -> None:
         """An epoch is about to start, so threads that fitted no plan may well fit one now."""
@@ -286,6 +302,8 @@ class Follower:
         for reader in self._readers.values():
             if reader.plan in positions:
                 positions[reader.plan].append(reader.position)
+        lately = (plan for plan in self.plans if now - plan.active_at < _READER_TIMEOUT_S)
+        running = [plan for plan in lately if plan.front > 0 and plan.rear < len(plan) * 0.9]
         for plan, places in sorted(positions.items(), key=lambda item: item[0].number):
             plan.front = max(places) + 1
             unseen = plan.unseen(min(places), plan.front)
@@ -294,6 +312,8 @@ class Follower:
                 plan.fetched_to = rear
             plan.rear = rear
             plan.state = FOLLOWING
+            beside = sum(min(len(other), len(plan)) for other in running if other is not plan)
+            plan.company = max(plan.company, 1 + beside / len(plan))
             if plan.group is not None and plan.predicted >= min(_OPENS_TO_SUPERSEDE, len(plan)):
                 for other in list(self.plans):
                     if other.shares_group(plan) and other.number < plan.number:

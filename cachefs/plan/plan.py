@@ -26,6 +26,8 @@ class Plan:
         self.paused = False  # the look-ahead leaves it alone until a reader follows it
         self.opens = self.predicted = 0  # opens of its files; those that came in its order
         self.active_at = 0.0
+        # How many plans like it were read at once, itself included: in this pass, and in the last.
+        self.company = self.company_before = 1.0
         # The follower's counts of opens: when this plan was last read or added, and when it first
         # let another's epoch end without taking its turn.
         self.opens_at_activity = self.strays_at_activity = 0
@@ -45,6 +47,11 @@ class Plan:
     @property
     def remaining(self) -> int:
         return len(self) - self.rear
+
+    @property
+    def expected_company(self) -> float:
+        """Ranks never start in the same instant, but those that ran together will again."""
+        return max(self.company, self.company_before)
 
     def shares_group(self, other: Plan) -> bool:
         """Two users may well choose the same name for theirs."""
@@ -103,4 +110,5 @@ class Plan:
     def rewind(self, position: int = 0) -> None:
         """Begin another pass."""
         self.marks[:] = 0
+        self.company_before, self.company = self.company, 1.0
         self.rear = self.front = self.fetched_to = position

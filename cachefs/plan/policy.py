@@ -20,14 +20,15 @@ from typing import NamedTuple
 import numpy as np
 
 PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what one has fetched
-WINDOW_SHARE = 0.10  # of the capacity: what look-ahead may take even from blocks needed later
 
 _RESIDENT, _UNREAD, _STRAY = 1, 2, 4
 _PATIENCE = 2  # for an open file's reader, in reads of as many blocks as the cache holds
 _MOST_HIT_MARKS = 4096  # even, so that merging pairs leaves none out
 
 # The order of eviction.
-_DEAD, _STALE, _PASSING, _IDLE, _NEEDED_LATER, _IN_USE, _NEEDED_SOON, _PINNED = range(8)
+_DEAD, _STALE, _PASSING, _IDLE, _NEEDED_LATER, _FAIR_SHARE, _IN_USE, _NEEDED_SOON, _PINNED = range(
+    9
+)
 
 
 class Holdings(NamedTuple):
@@ -45,6 +46,13 @@ class Pressure(NamedTuple):
     capacity_bytes: int
     soon: float  # a next use nearer than this lies within the look-ahead's window
     stray_share: float  # of recent opens, those that no plan predicted
+
+
+class Users(NamedTuple):
+    """Where several compete, each one's most valued blocks go after those beyond a share."""
+
+    owners: np.ndarray  # for each held block; 0 is nobody
+    share_bytes: float
 
 
 class Policy:
@@ -83,16 +91,16 @@ class Policy:
         self._clock += len(blocks)
         self._state[blocks] = state & _RESIDENT | np.where(predicted, 0, _STRAY).astype(np.uint8)
 
-    def victims(self, held: Holdings, pressure: Pressure, wanted_bytes: int) -> np.ndarray:
+    def victims(
+        self, held: Holdings, pressure: Pressure, wanted_bytes: int, users: Users | None = None
+    ) -> np.ndarray:
         """Places in `held` of the blocks to give up, so as to free `wanted_bytes`."""
         rank = self._rank(held, pressure, pressure.capacity_bytes - wanted_bytes)
+        if users:
+            self._keep_shares(held, rank, users)
         chosen = [np.zeros(0, np.int64)]
         for level in range(_PINNED + 1):
-            members = np.flatnonzero(rank == level)
-            if level in (_NEEDED_LATER, _NEEDED_SOON):
-                members = members[np.argsort(-held.next_use[members])]
-            else:
-                members = self._oldest_first(held, members)
+            members = self._in_order(held, rank, level)
             if level != _DEAD:
                 members = _until(members, held.sizes, wanted_bytes)
             chosen.append(members)
@@ -147,6 +155,23 @@ class Policy:
         rank[held.pinned] = _PINNED
         rank[held.dead] = _DEAD
         return rank
+
+    def _in_order(self, held: Holdings, rank: np.ndarray, level: int) -> np.ndarray:
+        """The blocks of one rank, the first to go first."""
+        members = np.flatnonzero(rank == level)
+        if level in (_NEEDED_LATER, _FAIR_SHARE, _NEEDED_SOON):
+            return members[np.argsort(-held.next_use[members])]
+        return self._oldest_first(held, members)
+
+    def _keep_shares(self, held: Holdings, rank: np.ndarray, users: Users) -> None:
+        levels = [self._in_order(held, rank, level) for level in range(_PASSING, _PINNED)]
+        best_first = np.concatenate(levels)[::-1]
+        owners = users.owners[best_first]
+        for user in np.flatnonzero(np.bincount(owners)[1:]) + 1:
+            theirs = best_first[owners == user]
+            kept = theirs[np.cumsum(held.sizes[theirs]) <= users.share_bytes]
+            self._state[held.blocks[kept[rank[kept] == _PASSING]]] |= _RESIDENT
+            rank[kept] = np.maximum(rank[kept], _FAIR_SHARE)
 
     def _in_hand(self, held: Holdings) -> np.ndarray:
         """Of each open file, the block that was read last and those that await their reader.

@@ -21,7 +21,7 @@ def total(files):
     return sum(map(len, files.values()))
 
 
-def read_all(fast, files, order=None, readers=4):
+def read_all(fast, files, order=None, readers=4, pause_s=0):
     """Readers take turns through `order`, check every byte, and leave no page in RAM."""
     order = list(files if order is None else order)
 
@@ -30,6 +30,7 @@ def read_all(fast, files, order=None, readers=4):
             with open(fast / name, "rb", 0) as file:
                 assert file.readall() == files[name], name
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            time.sleep(pause_s)
 
     with ThreadPoolExecutor(readers) as pool:
         list(pool.map(read, (order[reader::readers] for reader in range(readers))))

@@ -20,11 +20,19 @@ def test_without_a_plan_an_epoch_comes_close_to_the_best_possible(name):
     assert 0.6 <= fetched_share(trace) < 0.65
 
 
-@pytest.mark.parametrize("name", ["planned", "late", "repeated", "ranks", "jobs"])
+@pytest.mark.parametrize(
+    "name", ["planned", "late", "repeated", "ranks", "warming", "announcing", "jobs", "users"]
+)
 def test_with_plans_it_does_too_and_the_reader_hardly_waits(name):
     outcome = simulate.cachefs(simulate.TRACES[name](FILES), LIMIT)
     assert 0.59 * FILES < outcome.fetched < 0.67 * FILES
     assert outcome.waited < 0.01 * FILES
+
+
+@pytest.mark.parametrize("name", ["warming", "announcing"])
+def test_the_simulator_shows_what_ranks_cost_that_do_not_allow_for_each_other(name, monkeypatch):
+    monkeypatch.setattr("cachefs.plan.follower.Follower._recall_company", lambda *_: None)
+    assert fetched_share(simulate.TRACES[name](FILES)) > 0.72
 
 
 def test_a_hot_set_stays_although_it_came_after_the_cache_was_full():
@@ -37,7 +45,7 @@ def test_one_pass_over_other_data_leaves_the_residents():
     assert fetched_share([first, second, other, first]) < 0.65
 
 
-@pytest.mark.parametrize("name", ["jobs", "stranger"])
+@pytest.mark.parametrize("name", ["jobs", "stranger", "users"])
 def test_two_jobs_share_the_cache(name):
     cache, trace = simulate.Cachefs(FILES + 1, LIMIT), simulate.TRACES[name](FILES)
     for epoch in trace:

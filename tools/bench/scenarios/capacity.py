@@ -3,23 +3,45 @@
 from __future__ import annotations
 
 import itertools
+import os
 import shutil
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import cachefs
 from tools.bench import BenchError, machine
 from tools.bench.datasets import PIECE_BYTES, Files, Shards, shuffled
 from tools.bench.lab import Lab
 from tools.bench.readers import Training, file_loader, read_epoch, train
 from tools.bench.results import Table
-from tools.bench.systems import CACHES, DIRECT, FUSEPY, NAMES, ORIGIN, RCLONE, SSD, System
+from tools.bench.systems import (
+    CACHES,
+    DIRECT,
+    FUSEPY,
+    NAMES,
+    ORIGIN,
+    RCLONE,
+    SSD,
+    Cachefs,
+    System,
+    run,
+)
 from tools.slow_origin import SlowOrigin
 
 CACHE_SHARE = 0.4
 SMALLEST_CACHE_BYTES = 8 * machine.MIB  # only --quick comes near it
 IDLE_READERS = 16
 SETTLING_EPOCHS = 2
+RANKS = 8
+WAYS = {
+    "one": "One `warm` of the whole order, as the epoch starts",
+    "warm": "Each rank warms its slice as it starts",
+    "script": "A script warms the slices one by one, then starts the ranks",
+    "early": "Each rank gives its next slice to `warm --no-wait`",
+    "announce": "Each rank announces its slice as it starts",
+}
 
 
 def cache_bytes(dataset: Files, share: float = CACHE_SHARE) -> int:
@@ -64,9 +86,11 @@ def planned_epochs(
         system.announce(dataset.paths(shuffled(dataset.count, epoch + 1)), wait=False)
         if epoch >= SETTLING_EPOCHS:
             order = order[: len(order) // 4] if system.name == ORIGIN else order
-            run = train(file_loader(system, dataset), order, system.chill, loaders, batch, step_s)
+            training = train(
+                file_loader(system, dataset), order, system.chill, loaders, batch, step_s
+            )
             before, billed = billed, origin.counters()["read_bytes"]
-            yield run, (billed - before) / (len(order) * dataset.file_bytes)
+            yield training, (billed - before) / (len(order) * dataset.file_bytes)
         elif system.name in CACHES:
             read_epoch(system, dataset, order, IDLE_READERS)
             billed = origin.counters()["read_bytes"]
@@ -88,11 +112,60 @@ def look_ahead(lab: Lab) -> Table:
             origin = lab.origin(backing)  # one each, since look-ahead goes on between epochs
             system = lab.system(name, dataset, origin.path, cache_bytes(dataset))
             epochs[name] = planned_epochs(lab.enter_context(system), origin, dataset, 2, 32, 0.064)
-        run, share = next(epochs[name])
-        speed.add(name, len(run.results) / run.seconds)
-        first_batch.add(name, run.first_batch_s * 1e3)
+        training, share = next(epochs[name])
+        speed.add(name, len(training.results) / training.seconds)
+        first_batch.add(name, training.first_batch_s * 1e3)
         if name in CACHES:
             fetched.add(name, 100 * share)
+    return table
+
+
+def ranks(lab: Lab) -> Table:
+    """Eight ranks on one machine, and each way of giving their orders."""
+    dataset = Files(lab.scaled(2400), 110_000)
+    table = Table(
+        f"{dataset.count:,} files of 110 kB on a 2 ms origin, cache 42%. {RANKS} ranks read a "
+        "slice each of every shuffled epoch, at 100 files a second, and start 50 ms apart. Origin "
+        "data in epochs 2 and 3, the larger, %. The least possible is 58."
+    )
+    origin = lab.origin(lab.in_ram(dataset))
+
+    def listed(epoch: int, rank: int) -> list[str]:
+        return dataset.paths(shuffled(dataset.count, epoch)[rank::RANKS])
+
+    def read_slice(mount: Cachefs, way: str, epoch: int, rank: int) -> None:
+        time.sleep(0.05 * rank)
+        if way == "warm" or (way, epoch) == ("early", 0):
+            mount.warm(listed(epoch, rank))
+        if way == "early":
+            mount.warm(listed(epoch + 1, rank), "--no-wait")
+        if way == "announce":
+            cachefs.announce(listed(epoch, rank), base=mount.root)
+        for path in listed(epoch, rank):
+            with open(mount.root / path, "rb", 0) as file:
+                file.readall()
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            time.sleep(0.01)
+
+    def fetched_percent(mount: Cachefs, way: str, epoch: int) -> float:
+        origin.reset()
+        if way == "one":
+            mount.warm(dataset.paths(shuffled(dataset.count, epoch)))
+        for rank in range(RANKS) if way == "script" else ():
+            mount.warm(listed(epoch, rank))
+        with ThreadPoolExecutor(RANKS) as pool:
+            list(pool.map(partial(read_slice, mount, way, epoch), range(RANKS)))
+        run(*mount.command, "verify", mount.root)  # blocks not yet stored would be more cache
+        return 100 * origin.counters()["read_bytes"] / dataset.total_bytes
+
+    for way, label in WAYS.items():
+        row = table.row(label, at_most=(68,))
+        waited = table.row(f"Opens that waited for the origin ({way}), %")
+        for name in lab.chosen([DIRECT]):
+            with lab.cachefs(name, origin.path, cache_bytes(dataset, 0.42)) as mount:
+                row.add(name, max([fetched_percent(mount, way, e) for e in range(3)][1:]))
+                opens = mount.status()["opens_by_tier"]
+                waited.add(name, 100 * opens["origin"] / sum(opens.values()))
     return table
 
 
@@ -120,8 +193,8 @@ def shards(lab: Lab) -> Table:
                 origin.reset()
                 system.announce(dataset.paths(shuffled(dataset.count, epoch + 1)), wait=False)
                 order = shuffled(dataset.count, epoch)
-                run = train(partial(stream, system), order, system.chill, loaders=2, batch=1)
-            speed.add(name, dataset.total_bytes / 1e6 / run.seconds)
+                training = train(partial(stream, system), order, system.chill, loaders=2, batch=1)
+            speed.add(name, dataset.total_bytes / 1e6 / training.seconds)
             if name in CACHES:
                 fetched.add(name, 100 * origin.counters()["read_bytes"] / dataset.total_bytes)
     return table
