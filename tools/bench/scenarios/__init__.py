@@ -39,6 +39,7 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "parallel": misses.parallel,
     "refetch": capacity.refetch,
     "lookahead": capacity.look_ahead,
+    "ranks": capacity.ranks,
     "shards": capacity.shards,
     "churn": capacity.churn,
     "checkpoint": writes.checkpoint,
