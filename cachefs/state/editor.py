@@ -35,6 +35,7 @@ from cachefs.state.columns import (
 )
 from cachefs.state.index import Index
 from cachefs.state.memory import Column
+from cachefs.state.names import NameBatch
 from cachefs.state.ordering import fence
 from cachefs.state.tables import GOLDEN, Tables
 
@@ -108,6 +109,37 @@ class Editor:
                 if self._by_name.is_crowded(entry):
                     self._reindex_names()
             return entry
+
+    def ensure_entries(self, folders: np.ndarray, names: list[bytes]) -> np.ndarray:
+        """As `ensure_entry` for each name and its folder, but far faster."""
+        batch = NameBatch(folders, names)
+        with self._lock:
+            entries = batch.find(self._tables)
+            if len(new := batch.firsts(entries == 0)):
+                entries[new] = self._add_entries(batch, new)
+                if not entries.all():
+                    entries = batch.find(self._tables)
+            for i in np.flatnonzero(entries == 0).tolist():  # two names with one hash
+                entries[i] = self.ensure_entry(int(folders[i]), names[i])
+        return entries
+
+    def _add_entries(self, batch: NameBatch, chosen: np.ndarray) -> np.ndarray:
+        columns = self._columns
+        text, starts = batch.text_of(chosen)
+        place = self._take(TEXT, len(text), columns.text)
+        first = self._take(ENTRIES, len(chosen), columns.entry_parent)
+        rows = np.arange(first, first + len(chosen), dtype=np.uint32)
+        np.asarray(columns.text)[place : place + len(text)] = text
+        np.asarray(columns.entry_name)[rows] = place + starts
+        np.asarray(columns.entry_hash)[rows] = batch.digests[chosen]
+        fence()
+        np.asarray(columns.entry_parent)[rows] = batch.folders[chosen]
+        if self._by_name.is_crowded(int(rows[-1])):
+            self._reindex_names()
+        else:
+            self._by_name.add_many(batch.codes[chosen], rows)
+        self.revision += 1
+        return rows
 
     def place_entry(self, entry: int, folder: int, name: bytes) -> None:
         """Give an entry, and so all below it, a new place in the tree."""

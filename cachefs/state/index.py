@@ -26,6 +26,17 @@ class Index:
         self.links[row] = self.heads[bucket]
         self.heads[bucket] = row
 
+    def add_many(self, codes: np.ndarray, rows: np.ndarray) -> None:
+        heads, links = np.asarray(self.heads), np.asarray(self.links)
+        buckets = codes & np.uint32(self.mask[0])
+        order = np.argsort(buckets, kind="stable")
+        buckets, rows = buckets[order], rows[order]
+        follows = buckets[1:] == buckets[:-1]
+        links[rows] = heads[buckets]
+        links[rows[1:][follows]] = rows[:-1][follows]
+        last = np.append(~follows, True)
+        heads[buckets[last]] = rows[last]
+
     def remove(self, code: int, row: int) -> None:
         column, place = self.heads, code & self.mask[0]
         while column[place] and column[place] != row:

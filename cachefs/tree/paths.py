@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
+import numpy as np
+
 from cachefs.channel import below
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import Origin
@@ -15,7 +17,9 @@ from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
 
 MISSING, OUTSIDE = 0, -1  # in place of an entry
 
-_MOST_REMEMBERED_FOLDERS = 1 << 16
+_MOST_REMEMBERED_FOLDERS = 1 << 18
+_MANY_PATHS = 1000  # worth the fixed cost of arrays
+_NOT_NAMES = {b"", b".", b".."}
 
 
 class Paths:
@@ -33,21 +37,19 @@ class Paths:
 
     def register(self, paths: list[bytes]) -> list[int]:
         """An entry for each path, at memory speed: whether it exists is found out later."""
-        folders, entries = self._folders, []
+        if len(self._folders) > _MOST_REMEMBERED_FOLDERS:
+            self._folders = {b"": ROOT}
+        known, folders, names = self._folders, [], []
         for path in paths:
             folder_path, _, name = path.rpartition(b"/")
-            folder = folders.get(folder_path)
-            if folder is None:
-                if len(folders) > _MOST_REMEMBERED_FOLDERS:
-                    self._folders = folders = {b"": ROOT}
-                folder = folders[folder_path] = self._register_folder(folder_path)
-            if name in (b"", b"."):
-                entries.append(folder)
-            elif not folder or name == b".." or len(name) > LONGEST_NAME_BYTES:
-                entries.append(MISSING)
-            else:
-                entries.append(self._editor.ensure_entry(folder, name))
-        return entries
+            if (folder := known.get(folder_path)) is None:
+                folder = known[folder_path] = self._register_folder(folder_path)
+            folders.append(folder)
+            names.append(name)
+        is_plain = _NOT_NAMES.isdisjoint(names) and all(folders)
+        if len(names) >= _MANY_PATHS and is_plain and max(map(len, names)) <= LONGEST_NAME_BYTES:
+            return self._editor.ensure_entries(np.array(folders, np.uint32), names).tolist()
+        return list(map(self._register_name, folders, names))
 
     def resolve(self, entry: int, since: float | None) -> int:
         """The entry that a registered one leads to, checked as `Tree.check` would."""
@@ -106,6 +108,13 @@ class Paths:
             if not entry or not self._may_search(entry):
                 return False
         return True
+
+    def _register_name(self, folder: int, name: bytes) -> int:
+        if name in (b"", b"."):
+            return folder
+        if not folder or name == b".." or len(name) > LONGEST_NAME_BYTES:
+            return MISSING
+        return self._editor.ensure_entry(folder, name)
 
     def _register_folder(self, path: bytes) -> int:
         if self._stranger:
