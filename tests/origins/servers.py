@@ -181,7 +181,7 @@ class Samba(Exported):
 
     def mount(self):
         share = f"//127.0.0.1/{self.backing.relative_to(EXPORTS)}"
-        run("mount", "-t", "cifs", "-o", "guest,nosharesock", share, self.path)
+        run("mount", "-t", "cifs", "-o", "guest,nosharesock,mfsymlinks,nobrl", share, self.path)
 
 
 KINDS = {

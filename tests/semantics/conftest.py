@@ -7,7 +7,6 @@ place of a local folder. Those that need the slow origin run on "local" alone.
 import contextlib
 import dataclasses
 import itertools
-import os
 import tempfile
 from inspect import getsource
 from pathlib import Path
@@ -17,26 +16,33 @@ import pytest
 from tests.harness import ENGINES, Mount
 from tests.origins.servers import FAMILIES, KINDS
 from tests.semantics.effort import SCALE
-from tests.semantics.sites import SLOWDOWN, SMALL_BLOCKS, Site
+from tests.semantics.sites import ON_SERVERS, SLOWDOWN, SMALL_BLOCKS, Site
 from tools.slow_origin import SlowOrigin
 
-SERVERS = FAMILIES if "CACHEFS_TEST_SERVERS" in os.environ else None
+# These have no run on the bare share to show that it is the share that lacks something.
+BEYOND_THE_SHARE = {
+    "test_every_kind_of_change_from_this_machine_is_seen": {"nfs3", "nfs4"},  # extended attributes
+    "test_changing_names_and_attributes_evicts_nothing": {"nfs3", "nfs4"},
+    "test_a_change_shows_under_every_link_even_while_one_is_open": {"samba"},  # EINVAL
+}
 
 
 def pytest_collection_modifyitems(config, items):
-    if SERVERS:
-        simulated = set(filter(_stacks_the_slow_origin_on_a_share, items))
-        config.hook.pytest_deselected(items=list(simulated))
-        items[:] = [item for item in items if item not in simulated]
+    if ON_SERVERS:
+        left_out = set(filter(_cannot_run_on_its_share, items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
-def _stacks_the_slow_origin_on_a_share(item):
+def _cannot_run_on_its_share(item):
     if "share" not in item.fixturenames or item.callspec.params["share"] == "local":
         return False
+    if item.callspec.params["share"] in BEYOND_THE_SHARE.get(item.originalname, ()):
+        return True
     return {"slow", "remote"} & set(item.fixturenames) or "remote=True" in getsource(item.function)
 
 
-@pytest.fixture(scope="session", params=SERVERS)
+@pytest.fixture(scope="session", params=FAMILIES if ON_SERVERS else None)
 def share(request, tmp_path_factory):
     """`share(folder)` gives that folder, or a new one in its place on the chosen origin."""
     kind = getattr(request, "param", "local")

@@ -19,6 +19,8 @@ SMALL_BLOCKS = "--block-size", "4k"
 # What libfuse 2 answers, by itself, if a name is replaced between its lookup and its open.
 LOST_TO_A_RENAME = "errno", errno.ENOENT
 PROMISED_S = 2  # for a change made on this machine, a new name, or a listing
+ON_SERVERS = "CACHEFS_TEST_SERVERS" in os.environ  # in a guest; see conftest.py
+SETTLING_S = 3 * PROMISED_S * ON_SERVERS  # a server goes on changing a file after its close
 SLOWDOWN = int(os.environ.get("CACHEFS_TEST_SLOWDOWN", "1"))  # of an emulated machine
 
 

@@ -23,6 +23,7 @@ from cachefs import linux
 from tests.semantics.sites import (
     BLOCK,
     LOST_TO_A_RENAME,
+    SETTLING_S,
     attributes,
     contents,
     fails_with,
@@ -39,11 +40,19 @@ RENAME_NOREPLACE, PUNCH_HOLE = 1, 3
 def site(anywhere):
     """Whatever a test has done, the mount and the origin end up agreeing."""
     yield anywhere
-    for folder, _, files in os.walk(anywhere.data):
-        shown = anywhere.fast / os.path.relpath(folder, anywhere.data)
-        assert os.listdir(shown) == os.listdir(folder)
-        for name in [".", *files]:
-            assert attributes(shown / name) == attributes(os.path.join(folder, name)), name
+    deadline = time.monotonic() + SETTLING_S
+    while (found := list(differences(anywhere))) and time.monotonic() < deadline:
+        time.sleep(0.3)
+    assert found == []
+
+
+def differences(site):
+    for folder, _, files in os.walk(site.data):
+        shown = site.fast / os.path.relpath(folder, site.data)
+        for look, name in (os.listdir, "."), *((attributes, name) for name in [".", *files]):
+            seen, right = outcome(look, shown / name), outcome(look, os.path.join(folder, name))
+            if seen != right:
+                yield shown / name, seen, right
 
 
 def in_child(work):

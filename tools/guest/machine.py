@@ -11,6 +11,11 @@ from pathlib import Path
 
 _HERE = Path(__file__).parent
 _BOOT_MODULES = "virtio_pci", "9pnet_virtio", "9p", "overlay"
+# At random addresses, each new process would have all its code translated anew.
+_KERNEL_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 "
+    "transparent_hugepage=never cryptomgr.notests"
+)
 _DISK_BYTES = 8 << 30  # sparse
 
 
@@ -26,7 +31,7 @@ def run(kernel: Path, servers: Path, job: Path, limit_s: float) -> bool:
             # The guest's clock counts instructions, so that a busy host fails no timed promise.
             *("-icount", "shift=0"),
             *("-kernel", str(image), "-initrd", str(_initramfs(kernel, servers, scratch))),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"),
+            *("-append", _KERNEL_OPTIONS),
             *("-serial", f"file:{job}/console.log", "-pidfile", f"{job}/qemu.pid"),
             *_share("host", Path("/"), ",readonly=on"),
             *_share("servers", servers, ",readonly=on"),

@@ -38,6 +38,7 @@ def write_job(
     wanted = filter(None, [expression, *([] if everything else quick)])
     command = [
         *(sys.executable, "-m", "pytest", "-v", "--tb=short", "--runxfail", "--timeout=600"),
+        "--durations=30",
         *("-p", "tools.guest.record", "-p", "pytest_timeout", "-p", "no:cacheprovider"),
         *("-k", " and ".join(f"({part})" for part in wanted)),
         *(file for suite in suites for file in _files(suite, everything)),
