@@ -164,7 +164,7 @@ class Policy:
         return self._oldest_first(held, members)
 
     def _keep_shares(self, held: Holdings, rank: np.ndarray, users: Users) -> None:
-        levels = [self._in_order(held, rank, level) for level in range(_PASSING, _PINNED)]
+        levels = [self._in_order(held, rank, level) for level in range(_STALE, _PINNED)]
         best_first = np.concatenate(levels)[::-1]
         owners = users.owners[best_first]
         for user in np.flatnonzero(np.bincount(owners)[1:]) + 1:

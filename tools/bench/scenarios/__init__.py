@@ -41,6 +41,7 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "lookahead": capacity.look_ahead,
     "ranks": capacity.ranks,
     "shards": capacity.shards,
+    "tight-lead": capacity.tight_lead,
     "churn": capacity.churn,
     "checkpoint": writes.checkpoint,
     "plain-distributed": partial(pytorch.plain_steps, ranks=2),

@@ -200,6 +200,26 @@ def shards(lab: Lab) -> Table:
     return table
 
 
+def tight_lead(lab: Lab) -> Table:
+    """How often a planned file is loaded into RAM when the daemon has little of it."""
+    dataset, ram_bytes = Files(600, 1_000_000), 200_000_000
+    table = Table(
+        f"{dataset.count} cached files of 1 MB in a warmed order, RAM cold. Two loaders use 3 ms "
+        f"of CPU after each file, and share with the daemon a cgroup that gives them "
+        f"{ram_bytes / 1e6:.0f} MB more than they hold."
+    )
+    loaded = table.row("Bytes loaded into RAM or read from the SSD / dataset", at_most=(1.1,))
+    origin = lab.origin(lab.in_ram(dataset), latency_s=0)
+    order = shuffled(dataset.count, 0)
+    for name in lab.chosen([DIRECT]):
+        with lab.cachefs(name, origin.path) as mount:
+            mount.warm(dataset.paths(order))
+            read_epoch(mount, dataset, order, readers=2, work_s=0.003, ram_bytes=ram_bytes)
+            status = mount.status()
+            loaded.add(name, (status["fed_bytes"] + status["ssd_bytes"]) / dataset.total_bytes)
+    return table
+
+
 def churn(lab: Lab) -> Table:
     """Ten times the limit, pushed through the cache."""
     limit_bytes = lab.scaled(2 * machine.GIB)
