@@ -168,7 +168,7 @@ def _label(config: MountConfig, origin_fd: int, root: str) -> Label:
             f"{config.origin} is empty, and not the folder that was cached: is its share mounted? "
             f"Mount that first, or delete {cache} to start afresh"
         )
-    return dataclasses.replace(stored, root=root, follow_symlinks=config.follow_symlinks)
+    return Label(config.origin, root, stored.block_bytes, config.follow_symlinks)
 
 
 def _label_in_metadata(cache: str) -> Label | None:

@@ -104,7 +104,7 @@ TABLES = (
     Declared("entry_name", "I", ENTRIES, lasting=True),  # a place in `text`
     Declared("entry_hash", "I", ENTRIES, lasting=True),  # xxh32 of the name
     Declared("entry_node", "I", ENTRIES, lasting=True),
-    Declared("entry_pinned", "B", ENTRIES, lasting=True),
+    Declared("entry_pinned", "I", ENTRIES, lasting=True),  # 1: by the owner; else 2 + a uid
     Declared("fresh_until", "d", ENTRIES),  # on the monotonic clock
     # Nodes
     Declared("node_attrs", "B", NODES, width=ATTRS.size, lasting=True),

@@ -161,7 +161,7 @@ class Editor:
             self._columns.entry_node[entry] = node
             self.revision += 1
 
-    def set_pinned(self, entries: np.ndarray, pinned: bool) -> None:
+    def set_pinned(self, entries: np.ndarray, pinned: int | np.ndarray) -> None:
         with self._lock:
             np.asarray(self._columns.entry_pinned)[entries] = pinned
             self.revision += 1

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from cachefs.errors import CachefsError
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "cachefs.json"
 
 
@@ -56,6 +56,11 @@ def write_label(cache_dir: str, label: Label) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(path + ".new", path)
+
+
+def ensure_label(cache_dir: str, label: Label) -> None:
+    if read_label(cache_dir) != label:
+        write_label(cache_dir, label)
 
 
 def _checksum(fields: dict[str, Any]) -> str:

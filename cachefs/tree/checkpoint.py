@@ -21,7 +21,7 @@ from cachefs.state.columns import Flag
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.store import folder, snapshot
-from cachefs.store.label import FORMAT, read_label, write_label
+from cachefs.store.label import FORMAT, ensure_label
 from cachefs.store.metadata import seal
 from cachefs.store.record import DamagedError
 from cachefs.tree.listing_store import ListingStore
@@ -141,6 +141,7 @@ class Checkpoints:
                     listings = {}
                     return False
                 space.reserved_bytes = size
+            ensure_label(state.config.cache_path, state.label)  # first, to turn older releases away
             saved.metadata.commit(values)
         except BaseException:
             # A listing can be read again, but one that is outdated must still be deleted.
@@ -150,8 +151,6 @@ class Checkpoints:
             space.reserved_bytes = 0
             self._listings.note_saved(listings)
         saved.hashes = hashes
-        if read_label(state.config.cache_path) != state.label:
-            write_label(state.config.cache_path, state.label)
         return True
 
     def _snapshot(self, clean: bool) -> tuple[dict[bytes, bytes], snapshot.Hashes, int]:

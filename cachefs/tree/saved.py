@@ -141,7 +141,12 @@ class Saved:
     def _load_tables(self, manifest: dict[str, Any]) -> None:
         for name, (column, kind) in self._editor.lasting_columns().items():
             self._editor.set_count(kind, rows := manifest["counts"][kind])
-            snapshot.load_array(self.metadata, name, self.hashes, column[:rows])
+            if manifest["format"] == 1 and name == "entry_pinned":
+                narrow = np.zeros(rows, np.uint8)
+                snapshot.load_array(self.metadata, name, self.hashes, narrow)
+                column[:rows] = narrow != 0
+            else:
+                snapshot.load_array(self.metadata, name, self.hashes, column[:rows])
 
     def _load_plan(self, fields: dict[str, Any]) -> Plan:
         plan = Plan(fields["number"], fields["name"], fields["group"], fields["uid"])

@@ -24,7 +24,7 @@ COLUMNS = {  # the place of its row count in the manifest's `counts`, and its ro
     "entry_name": (0, "<I"),
     "entry_hash": (0, "<I"),
     "entry_node": (0, "<I"),
-    "entry_pinned": (0, "B"),
+    "entry_pinned": (0, "<I"),
     "node_attrs": (1, "<QQQqqqIIIII4x"),
     "node_entry": (1, "<I"),
     "node_flags": (1, "B"),
@@ -78,7 +78,7 @@ def test_the_bytes_of_a_record_of_attributes_and_of_a_label(tmp_path):
         columns.UNSURE,
     )
     assert flags == (1, 2, 4, 8, 16, 32)
-    write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False))
+    write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False, 1))
     assert json.loads((tmp_path / "cachefs.json").read_text()) == {
         "origin": "/data",
         "root": "ef53:2",
