@@ -37,6 +37,7 @@ from cachefs.tree.paths import MISSING, OUTSIDE, Paths
 _EXAMPLES = 5
 _QUEUED_BLOCKS = 256
 _LIST_PAUSE_S = 0.2
+_HEAD_START_FILES = 20_000  # keeps a slow origin busy until the longest list has arrived
 _GRANTED_SHARE = 0.9  # of the free space at a time, as metadata grows along with the content
 _COUNTS = (
     "fetched",
@@ -126,6 +127,8 @@ class Warming:
                 stop = self._position + self._prefetcher.batch_files
                 if self._prefetcher.pace.has_arm and self._position < len(plan):
                     self._wait_for_the_list(stop)
+                if _HEAD_START_FILES <= self._position < len(plan) / 5:
+                    self._wait_for_the_list(math.inf)  # checks would slow its intake
                 self._grown.clear()
                 sealed = plan.sealed or self.cancelled
                 if self._position < len(plan):
