@@ -265,4 +265,5 @@ def test_opens_that_no_record_explains_give_no_guess():
 def test_odd_attributes_give_no_guess(folders):
     odd = [None, {"a": 1}, "x\0y"]
     dataset = Holder(a=odd, b=odd[::-1], c=[[], [], []], d=np.zeros(3), e="\0", f=np.array("x"))
+    dataset.more = torch.eye(3, dtype=torch.int64).to_sparse(), [b"\x80.", b"\x80\x04.", '{"']
     assert Guesser(dataset).files([0, 1, 2]) is None

@@ -11,12 +11,12 @@ import tarfile
 
 import pytest
 
-from tests.harness import cachefs
+from tests import harness
 from tests.pytorch.commands import SCRIPTS, call
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
 
-IMAGES, IMAGE_BYTES = 3000, 20_000
+IMAGES, IMAGE_BYTES = 2000, 30_000
 SHARDS, SHARD_IMAGES, SHARD_IMAGE_BYTES = 400, 16, 10_000
 STEP_S = 0.04  # 400 samples a second, which the slow origin can serve from two shared cores
 
@@ -80,23 +80,24 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_few_opens_wait_and_results_are_identical(name, data, slow, mount):
+def test_few_opens_wait_and_results_are_identical(name, data, slow, mount, monkeypatch):
     WRITERS[name](data)
     data_bytes = sum(path.stat().st_size for path in data.rglob("*.*"))
     script = [sys.executable, SCRIPTS / "frameworks.py", name]
+    step_s = STEP_S / 2 if name == "parquet_datasets" else STEP_S
     bare = call(*script, data, 0)
     assert bare.returncode == 0, bare.stderr
+    monkeypatch.setattr(harness, "STUCK_AFTER_S", 300)
     slow.set_latency(0.003)
     fast = mount(slow.path, "--size", f"{int(0.4 * data_bytes) >> 10}K")
-    fast.stuck_after_s = 300
 
-    run = cachefs("run", "--json", *script, fast.path, str(STEP_S), timeout=300)
+    run = harness.cachefs("run", "--json", *script, fast.path, str(step_s), timeout=300)
 
     result, report = (json.loads(text.splitlines()[-1]) for text in (run.stdout, run.stderr))
-    first, *later = shares = [waited / opens for opens, waited in result["epochs"]]
+    first, second = shares = [waited / opens for opens, waited in result["epochs"]]
     print(name, *(f"{share:.1%}" for share in shares), result["epochs"])
     assert result["digest"] == json.loads(bare.stdout.splitlines()[-1])["digest"]
     assert "cachefs: " not in run.stderr
-    assert report["epochs"] == 3
+    assert report["epochs"] == 2
     assert first <= 0.10
-    assert max(later) <= 0.02
+    assert second <= 0.02

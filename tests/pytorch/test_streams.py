@@ -60,7 +60,7 @@ def numbered():
 
 def interleaved():
     parts = [read(SHARDS[start::3]) for start in range(3)]
-    for samples in zip(*parts, strict=True):
+    for samples in itertools.zip_longest(*parts):
         yield from samples
 
 

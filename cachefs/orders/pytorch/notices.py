@@ -15,7 +15,7 @@ def about_files(dataset: str, files: SampleFiles) -> str | None:
         return f"{dataset} opens other files for an index each time: no plan"
     if files.guesses_refuted:
         return f"{dataset} does not open the paths that it holds; {_LEARNED}"
-    if not files.some_guess:
+    if not files.some_guess and not files.refitted:
         return f"{dataset} holds nothing that tells a sample's path; {_LEARNED}"
     return None
 

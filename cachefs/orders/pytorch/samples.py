@@ -49,7 +49,7 @@ class SampleFiles:
         self._guesses, self._memory = _Score(), _Score()
         self._trial: list[tuple[int, list[bytes]]] = []  # the first samples that opened files
         self._trial_misses = 0
-        self._refitted = False
+        self.refitted = False
         self.some_guess: bytes | None = None
         self.samples_seen = 0
         self.files_seen = 0
@@ -70,9 +70,9 @@ class SampleFiles:
         return self._trial if self._trial_misses > (1 - EXACT_SHARE) * TRIAL_SAMPLES else []
 
     def expect_better_guesses(self) -> None:
-        if not self._refitted:  # else another rank is sending them already
+        if not self.refitted:  # else another rank is sending them already
             self._guessed = [None] * len(self._guessed)
-        self._refitted, self._guesses = True, _Score()
+        self.refitted, self._guesses = True, _Score()
 
     def guess(self, index: int, places: list[bytes]) -> None:
         if places:

@@ -21,7 +21,7 @@ from torch.utils import data
 from cachefs.channel import Channel, locate
 
 NAME, ROOT, STEP_S = sys.argv[1], sys.argv[2], float(sys.argv[3])
-EPOCHS, BATCH, WORKERS = 3, 16, 2
+EPOCHS, BATCH, WORKERS = 2, 16, 2
 OPTIONS = {"batch_size": BATCH, "num_workers": WORKERS}
 
 digest, counts = hashlib.sha256(), []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 import types
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -34,7 +35,23 @@ def held_by(iterator: Any) -> list[Any]:
             for each in held
             for value in (gc.get_referents(each) if type(each) is wrapper else [each])
         ]
+    if kind is types.GeneratorType and sys.version_info >= (3, 15):
+        held += _loops_of(iterator, held)
     return held
+
+
+def _loops_of(generator: Any, held: list[Any]) -> list[Any]:
+    """From Python 3.15 on, a loop over a list has no iterator. These stand in: each is of a list
+    that is held more often than variables explain, and just past an item that a variable has."""
+    variables = list(map(id, getattr(generator.gi_frame, "f_locals", {}).values()))
+    everything, items, loops = list(map(id, held)), set(variables), []
+    for key, rows in {id(each): each for each in held if type(each) in (list, tuple)}.items():
+        if everything.count(key) > variables.count(key):
+            taken = next((n for n, row in enumerate(rows, 1) if id(row) in items), None)
+            if taken:
+                loops.append(iter(rows))
+                loops[-1].__setstate__(taken)
+    return loops
 
 
 def sources(held: list[Any]) -> list[Any]:

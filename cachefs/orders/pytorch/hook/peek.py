@@ -40,7 +40,7 @@ def peek(iterator: Any, batch: list[int], shards: int, enough: int = 1) -> Seque
     `shards` is the number of processes that are dealt whole batches in turn, as by Accelerate.
     An order of fewer than `enough` indices is taken for a buffer on the way.
     """
-    for walks in _walks(pipeline(iterator), len(batch), shards):
+    for walks in _walks(pipeline(iterator), batch, shards):
         orders = (_order(items, taken, batch, shards) for items, taken in walks)
         order = max(filter(None, orders), key=len, default=None)
         if order and len(order) >= enough:
@@ -48,8 +48,9 @@ def peek(iterator: Any, batch: list[int], shards: int, enough: int = 1) -> Seque
     return None
 
 
-def _walks(iterators: list[Any], width: int, shards: int) -> Iterator[list[_Walk]]:
+def _walks(iterators: list[Any], batch: list[int], shards: int) -> Iterator[list[_Walk]]:
     """What may be the order: first what loops walk, then what takes more luck to fit by chance."""
+    width = len(batch)
     places = filter(None, (place_of(each, width * shards) for each in iterators))
     looped = [(_as_list(items), taken) for items, taken in places]
     yield looped
@@ -59,6 +60,8 @@ def _walks(iterators: list[Any], width: int, shards: int) -> Iterator[list[_Walk
     counters = {int(value) for value in values if is_integer(value)}
     takens = sorted({counter + step for counter in counters for step in (0, 1, width)})
     yield [(_LookedUp(range(len(table)), table), taken) for table in tables for taken in takens]
+    lists = [table for table in tables if type(table) is list and type(table[0]) is int]
+    yield [(items, items.index(batch[-1]) + 1) for items in lists if batch[-1] in items]
 
 
 def _as_list(items: Any) -> Sequence[Any]:

@@ -25,6 +25,15 @@ PATH_MAX = 4096
 Step = Callable[[Any], Any]
 Field = Tuple[Step, ...]  # leads from a record to one of its values
 
+_MISMATCHES = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    EOFError,
+    pickle.PickleError,
+)
 _OPAQUE = (type, types.ModuleType, types.FunctionType)
 
 
@@ -61,7 +70,8 @@ class Contents:
                 else:
                     self.tables += _tables(value)
                     found.append(value)
-        self.tables = [table for table in self.tables if table.size][:MAX_TABLES]
+        longest = sorted(self.tables, key=lambda table: -table.size)[:MAX_TABLES]
+        self.tables = [table for table in longest if table.size]
 
     def folders(self, most: int) -> list[str]:
         """The texts that name folders, as absolute paths."""
@@ -72,8 +82,9 @@ class Contents:
 def fields(record: Any) -> list[Field]:
     """The ways to the texts and integers in `record`, however nested or serialised."""
     found: list[tuple[Field, Any]] = [((), record)]
-    for field, part in itertools.islice(found, MAX_PARTS):
-        found += [((*field, step), follow(part, (step,))) for step in _steps(part)]
+    for field, part in found:
+        if len(found) < MAX_PARTS:
+            found += [((*field, step), follow(part, (step,))) for step in _steps(part)]
     return [field for field, part in found if text(part) or is_integer(part)][:MAX_FIELDS]
 
 
@@ -82,7 +93,7 @@ def follow(value: Any, field: Field) -> Any:
     try:
         for step in field:
             value = step(value)
-    except (LookupError, TypeError, ValueError, AttributeError, EOFError, pickle.PickleError):
+    except _MISMATCHES:
         return None
     return value
 
@@ -107,7 +118,10 @@ def is_integer(value: Any) -> bool:
 def is_array(value: Any, kinds: str = "iu") -> bool:
     """Whether it is an array in main memory, of one of NumPy's `kinds`."""
     if _family(value) == ("torch", "Tensor"):
-        return value.ndim > 0 and value.device.type == "cpu" and "int" in str(value.dtype)
+        plain = (
+            str(value.layout) == "torch.strided" and not value.is_nested and not value.is_quantized
+        )
+        return plain and value.ndim > 0 and value.device.type == "cpu" and "int" in str(value.dtype)
     return _family(value) == ("numpy", "ndarray") and value.ndim > 0 and value.dtype.kind in kinds
 
 

@@ -76,7 +76,7 @@ class Stream:
         found = {source.key: source for source in self._find(iterator, None, seen)}
         if any(type(it) is types.GeneratorType and it.gi_running for it, _ in seen.values()):
             # One that runs in another thread just now does not show what it holds.
-            found = {**{k: v for k, v in self._sources.items() if k not in seen}, **found}
+            found = {**self._sources, **found}
         self._sources = found
         self._tell(id(dataset))
         self._looks += 1
@@ -131,7 +131,7 @@ class Stream:
         found = _outermost(found)
         if type(iterator) is itertools.islice and self._strides:
             return [_strided(source, _step_of(iterator)) for source in found]
-        if any(source.key in map(id, inputs) for source in found) or len(found) > 1:
+        if any(source.key in map(_key_of, inputs) for source in found) or len(found) > 1:
             return found
         return self._drawn(held, site, found) or found or self._numbered(held, inputs, site)
 
@@ -163,7 +163,7 @@ class Stream:
             for n, rows in enumerate(near(held)):
                 if type(rows) in (list, tuple) and len(numbers) <= len(rows) > number >= 0:
                     namer = self._namer((site, "numbered", n), rows, number)
-                    if namer and (id(loop) in self._sources or _is_open(namer(rows[number]))):
+                    if namer and (_key_of(loop) in self._sources or _is_open(namer(rows[number]))):
                         return [_walked(loop, _by_number(rows, namer))]
         return []
 
@@ -209,12 +209,18 @@ def _as_integer(value: Any) -> int | None:
     return int(value) if is_integer(value) or (is_tensor and not value.ndim) else None
 
 
+def _key_of(loop: Any) -> int:
+    """The same at each look, though a list's loop or a loop's range may be made for the look."""
+    rows = (place_of(loop) or (None, 0))[0]
+    return id(rows if type(rows) in (list, tuple) else loop)
+
+
 def _walked(loop: Any, namer: Namer) -> _Source:
     def upcoming() -> Iterator[str]:
         rows, taken = place_of(loop) or ((), 0)
         return (namer(rows[row]) for row in range(taken, len(rows)))
 
-    return _Source(id(loop), upcoming)
+    return _Source(_key_of(loop), upcoming)
 
 
 def _strided(source: _Source, step: int) -> _Source:
