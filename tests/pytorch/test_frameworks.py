@@ -99,5 +99,6 @@ def test_few_opens_wait_and_results_are_identical(name, data, slow, mount, monke
     assert result["digest"] == json.loads(bare.stdout.splitlines()[-1])["digest"]
     assert "cachefs: " not in run.stderr
     assert report["epochs"] == 2
+    assert report["plans"] >= 2  # else the mount found the order by itself
     assert first <= 0.10
     assert second <= 0.02
