@@ -18,6 +18,7 @@ from cachefs import channel
 from cachefs.cache.usage import Usage
 from cachefs.control.blame import Blame
 from cachefs.control.jobs import Job
+from cachefs.control.listeners import Listeners
 from cachefs.control.status import Status
 from cachefs.errors import CachefsError
 from cachefs.fetch.feed_queue import FeedQueue
@@ -90,9 +91,11 @@ class Commands:
         self._sessions: dict[int, _Session] = {}
         self._fills: dict[Plan, Warming] = {}
         self._lock = threading.Lock()
+        listeners = Listeners()
         self._handlers: dict[str, Callable[[_Session, Caller, Fields, bytes], Reply]] = {
             "status": lambda session, caller, fields, blob: status.report(caller),
             "whoami": lambda session, caller, fields, blob: {"pid": caller.pid},
+            "listener": lambda session, caller, fields, blob: listeners.agree(caller.uid, fields),
             "probe": self._probe,
             "plan.open": self._open_plan,
             "plan.add": self._add_to_plan,
