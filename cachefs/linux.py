@@ -9,6 +9,7 @@ import ctypes
 import os
 import platform
 import signal
+import socket
 import struct
 from typing import Any
 
@@ -17,12 +18,17 @@ _libc.syscall.restype = ctypes.c_long
 _long = ctypes.c_long
 
 MS_RDONLY, MS_NOSUID, MS_NODEV = 1, 2, 4
+MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 32, 1 << 12, 1 << 14, 1 << 19
+CLONE_NEWNS, CLONE_NEWUSER = 1 << 17, 1 << 28
 MNT_FORCE, MNT_DETACH = 1, 2
 RENAME_EXCHANGE = 2
 FALLOC_PUNCH_HOLE = 3  # with KEEP_SIZE, which it requires
 EPOLLEXCLUSIVE = 1 << 28
 
-_SYS_PIDFD_OPEN, _SYS_OPENAT2 = 434, 437
+_SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_PIDFD_OPEN, _SYS_OPENAT2 = 428, 429, 434, 437
+_AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
+_CAP_SYS_ADMIN = 1 << 21
+_CAPABILITIES_OF_SELF = struct.pack("Ii", 0x20080522, 0)  # the interface's version, and no pid
 _SYS_GETDENTS64, _SYS_SETGROUPS, _SYS_RENAMEAT2 = {
     "x86_64": (217, 116, 316),
     "ppc64le": (202, 81, 357),
@@ -126,6 +132,40 @@ def unmount(target: bytes, flags: int) -> None:
     _checked(_libc.umount2(target, flags))
 
 
+def copy_mount(path: bytes) -> int:
+    """A descriptor of a bind mount of `path` that is attached nowhere yet."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    return _checked(_libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, path, flags))
+
+
+def move_mount(fd: int, target: bytes) -> None:
+    _checked(_libc.syscall(_SYS_MOVE_MOUNT, fd, b"", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH))
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags))
+
+
+def setns(fd: int) -> None:
+    _checked(_libc.setns(fd, 0))
+
+
+def may_mount() -> bool:
+    sets = ctypes.create_string_buffer(24)
+    _checked(_libc.capget(_CAPABILITIES_OF_SELF, sets))
+    return bool(struct.unpack_from("I", sets)[0] & _CAP_SYS_ADMIN)
+
+
+def keep_only_the_right_to_mount() -> None:
+    sets = struct.pack("6I", _CAP_SYS_ADMIN, _CAP_SYS_ADMIN, 0, 0, 0, 0)
+    _checked(_libc.capset(_CAPABILITIES_OF_SELF, sets))
+
+
+def peer_uid(connection: socket.socket) -> int:
+    who = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", who)[1])
+
+
 def inotify_init() -> int:
     return _checked(_libc.inotify_init1(os.O_CLOEXEC))
 
@@ -143,8 +183,8 @@ def current_cpu() -> int:
     return _checked(_libc.sched_getcpu())
 
 
-def die_with_parent() -> None:
-    _checked(_libc.prctl(1, _long(signal.SIGKILL)))
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    _checked(_libc.prctl(1, _long(number)))
 
 
 def name_process(name: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from cachefs.units import format_size
 
 if TYPE_CHECKING:
     from cachefs.config import MountConfig
+    from cachefs.doctor.disks import Storage
 
 _MAX_SERVERS = 64
 _EXPOSED_PASSWORD = (
@@ -101,17 +104,15 @@ def mount(as_json: bool, **settings: Any) -> int:
     from cachefs.daemon import launch
     from cachefs.doctor import disks
 
+    refuse_url(settings["origin"])
     config = build_config(**settings)
-    exposed = _password_on_command_line(config.shared_url)
     try:
         origin_storage = disks.storage_of(config.origin)  # now: the mount may come to cover it
     except OSError:
         origin_storage = None
 
     def announce(status: dict[str, Any]) -> None:
-        slow = disks.slow_cache_warning(status["cache_dir"], origin_storage)
-        warnings = [*status["warnings"], *([slow] if slow else [])]
-        warnings += [_EXPOSED_PASSWORD] if exposed else []
+        warnings = warnings_for(config, status, origin_storage)
         if as_json:
             say_json({**status, "warnings": warnings})
         else:
@@ -122,6 +123,23 @@ def mount(as_json: bool, **settings: Any) -> int:
             warn(warning)
 
     return launch.mount(config, announce)
+
+
+def refuse_url(origin: str) -> None:
+    if re.match(r"\w+://", origin) and not os.path.isdir(origin):
+        raise UsageError(
+            f"{origin} is a URL, and an origin must be a folder; mount it with `rclone mount` or "
+            'Mountpoint first, as docs/recipes.md shows under "S3 and other object stores"'
+        )
+
+
+def warnings_for(config: MountConfig, status: dict[str, Any], origin: Storage | None) -> list[str]:
+    """What to tell whoever has just mounted."""
+    from cachefs.doctor import disks
+
+    slow = disks.slow_cache_warning(status["cache_dir"], origin)
+    exposed = _password_on_command_line(config.shared_url)
+    return [*status["warnings"], *filter(None, [slow, _EXPOSED_PASSWORD if exposed else None])]
 
 
 def _password_on_command_line(url: str | None) -> bool:
@@ -143,6 +161,10 @@ def build_config(
 
     if settings["shared_dataset"] and not settings["shared_url"]:
         raise UsageError("--shared-dataset needs a server; add --shared URL or set CACHEFS_SHARED")
+    if settings["shared_url"]:
+        from cachefs.redis_tier.url import parse_url
+
+        parse_url(settings["shared_url"])
     return MountConfig(
         min_free_bytes=min_free[0],
         min_free_share=min_free[1],

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachefs.cli import options
+from cachefs.cli import job, options
 from cachefs.cli.locate import choose_mount
 
 if TYPE_CHECKING:
@@ -27,6 +27,14 @@ _NO_LOADER = (
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option(
+    "--origin",
+    "origins",
+    type=options.FOLDER,
+    multiple=True,
+    help="A slow folder to cache at its own path, for this command alone; repeatable. With it, the "
+    "options of `cachefs mount` apply, such as --cache-dir and --size.",
+)
+@click.option(
     "--mount",
     "mounts",
     type=options.MOUNT,
@@ -35,19 +43,38 @@ _NO_LOADER = (
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one line of JSON.")
 @click.option("--quiet", is_flag=True, help="Print no report.")
-def run(command: tuple[str, ...], mounts: tuple[str, ...], as_json: bool, quiet: bool) -> None:
+def run(
+    command: tuple[str, ...],
+    origins: tuple[str, ...],
+    mounts: tuple[str, ...],
+    as_json: bool,
+    quiet: bool,
+    **settings: Any,
+) -> None:
     """Run an unchanged PyTorch script, and give the mount each epoch's order.
 
-    The script must read its data through the mount. Its results, output, signals and exit code are
-    untouched. A report on standard error then says what it waited for, and what would help.
+    The script must read its data through a mount, or from an --origin. Its results, output, signals
+    and exit code are untouched. A report on standard error then says what it waited for, and what
+    would help.
 
     \b
     Example:
       cachefs run -- python train.py --data /fast
-      cachefs run -- torchrun --nproc-per-node 8 train.py --data /fast
+      cachefs run --origin /nas/imagenet -- torchrun train.py --data /nas/imagenet
     """
+    from cachefs.orders.pytorch.process import exit_like
+
+    with job.cached(origins, settings, quiet or as_json):
+        status = _watch(command, mounts, as_json, quiet)
+    exit_like(status)
+
+
+run.params += job.mount_options()
+
+
+def _watch(command: tuple[str, ...], mounts: tuple[str, ...], as_json: bool, quiet: bool) -> int:
     from cachefs.orders.pytorch.listener import Listener
-    from cachefs.orders.pytorch.process import Child, exit_like
+    from cachefs.orders.pytorch.process import Child
     from cachefs.orders.pytorch.watcher import Watcher
 
     mountpoints = [choose_mount(mount).mountpoint for mount in mounts]
@@ -59,13 +86,11 @@ def run(command: tuple[str, ...], mounts: tuple[str, ...], as_json: bool, quiet:
         status = child.wait()
     finally:
         listener.stop()
-    try:
+    with contextlib.suppress(Exception):  # such as a closed pipe; the exit status is the command's
         findings = watcher.finish()
         if not quiet and (findings or as_json or status == 0):
-            with contextlib.suppress(OSError):  # standard error may be a closed pipe by now
-                click.echo(_report(findings, as_json), err=True)
-    finally:
-        exit_like(status)
+            click.echo(_report(findings, as_json), err=True)
+    return status
 
 
 def _environment(address: str) -> dict[str, str]:

@@ -78,7 +78,9 @@ def _engine(config: MountConfig) -> Engine:
 
 
 class Supervisor:
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, stopped_by: int | None = None) -> None:
+        """With `stopped_by`, only that process's requests to stop are heeded."""
+        self._stopped_by = stopped_by
         self._config = config = prepared.config
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_DESCRIPTORS), hard))
@@ -135,7 +137,7 @@ class Supervisor:
                 self._spawn(KEEPER_LANE)
             if (received := signal.sigtimedwait({signal.SIGCHLD, *_STOP_REQUESTS}, 0.002)) is None:
                 continue
-            if received.si_signo in _STOP_REQUESTS:
+            if self._asks_to_stop(received):
                 raise CachefsError("stopped before the mount was ready")
             self._reap()
         for lane in self._engine.roles.keys() - {KEEPER_LANE}:
@@ -147,7 +149,7 @@ class Supervisor:
             received = signal.sigtimedwait(
                 {signal.SIGCHLD, *_STOP_REQUESTS}, _PAUSE_S if vacant else 1.0
             )
-            if received and received.si_signo in _STOP_REQUESTS:
+            if received and self._asks_to_stop(received):
                 notify.stopping()
                 self._unmount()
                 return 0
@@ -156,6 +158,9 @@ class Supervisor:
                 return 0
             if not all(self._may_replace(lane, code) for lane, code in ended):
                 return 1  # and stay mounted: an error is safer for a job than an empty folder
+
+    def _asks_to_stop(self, received: signal.struct_siginfo) -> bool:
+        return received.si_signo in _STOP_REQUESTS and self._stopped_by in (None, received.si_pid)
 
     def _may_replace(self, lane: int, code: int) -> bool:
         role, killed = self._engine.roles[lane], code == -signal.SIGKILL

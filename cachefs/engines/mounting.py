@@ -16,6 +16,11 @@ from cachefs.errors import CachefsError
 DEVICE = "/dev/fuse"
 
 
+def needs_no_helper() -> bool:
+    """Root mounts by itself, and so does a job's daemon in its user namespace."""
+    return os.geteuid() == 0 or linux.may_mount()
+
+
 def require_fuse(config: MountConfig) -> None:
     try:
         os.close(os.open(DEVICE, os.O_RDWR))
@@ -29,7 +34,7 @@ def require_fuse(config: MountConfig) -> None:
             f"cannot open {DEVICE} ({error.strerror}); run `modprobe fuse`, or in a container "
             f"add --device {DEVICE}"
         ) from None
-    if os.geteuid() != 0:
+    if not needs_no_helper():
         fusermount()
         if config.engine == "fusepy" and not shutil.which("fusermount"):
             raise CachefsError(
@@ -67,7 +72,7 @@ def mount_refused(config: MountConfig, cause: str) -> CachefsError:
 
 def detach(mountpoint: str, lazy: bool, abort: bool = False) -> None:
     """Raises OSError, with EBUSY if the mount is in use. `abort` also fails what waits on it."""
-    if os.geteuid() == 0:
+    if needs_no_helper():
         flags = (linux.MNT_DETACH if lazy else 0) | (linux.MNT_FORCE if abort else 0)
         linux.unmount(os.fsencode(mountpoint), flags)
         return

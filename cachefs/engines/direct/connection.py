@@ -13,7 +13,13 @@ import subprocess
 from cachefs import channel, linux
 from cachefs.config import MountConfig
 from cachefs.engines.direct import abi
-from cachefs.engines.mounting import DEVICE, fusermount, mount_options, mount_refused
+from cachefs.engines.mounting import (
+    DEVICE,
+    fusermount,
+    mount_options,
+    mount_refused,
+    needs_no_helper,
+)
 from cachefs.errors import CachefsError
 from cachefs.store.record import Buffer
 
@@ -23,7 +29,7 @@ _READ_AHEAD_KIB = 1024  # so that a file of one block is one request
 
 def mount(config: MountConfig) -> tuple[int, int]:
     """Returns the connection's descriptor, and the minor version of the kernel's protocol."""
-    fd = _mount_as_root(config) if os.geteuid() == 0 else _mount_through_helper(config)
+    fd = _mount_directly(config) if needs_no_helper() else _mount_through_helper(config)
     minor = _shake_hands(fd, config)
     _raise_read_ahead(config)
     return fd, minor
@@ -58,9 +64,9 @@ def notify(fd: int, code: int, *parts: Buffer) -> None:
     os.writev(fd, (abi.OUT_HEADER.pack(length, code, 0), *parts))
 
 
-def _mount_as_root(config: MountConfig) -> int:
+def _mount_directly(config: MountConfig) -> int:
     fd = os.open(DEVICE, os.O_RDWR)
-    options = [f"fd={fd}", "rootmode=40000", "user_id=0", f"group_id={os.getegid()}"]
+    options = [f"fd={fd}", "rootmode=40000", f"user_id={os.geteuid()}", f"group_id={os.getegid()}"]
     flags = linux.MS_NOSUID | linux.MS_NODEV | (linux.MS_RDONLY if config.read_only else 0)
     try:
         linux.mount(
