@@ -32,6 +32,7 @@ POINTS = {
     "rename": "cachefs.linux:rename",
     "openat2": "cachefs.linux:open_beneath",
     # Constants
+    "lead's share of RAM": "cachefs.fetch.feed_queue:_LEAD_SHARE_OF_RAM",
     "checkpoint interval": "cachefs.tree.checkpoint:_INTERVAL_S",
     "timestamps' tick": "cachefs.tree.versions:_FINE_TICK_NS",
     "least metadata map": "cachefs.store.metadata:_LEAST_MAP_BYTES",

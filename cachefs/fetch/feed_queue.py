@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cachefs import limits
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.fetch.bottleneck import Bottleneck
@@ -35,6 +36,9 @@ _IDLE_TICK_S = 5.0
 _LEAD_S = 1.0
 _LEAD_FILES = (256, 8192)
 _MOST_LEAD_BYTES = 256 << 20
+# Fed pages are charged to our cgroup, as are the store's pages that they were copied from, and the
+# kernel drops from the half that was touched only once.
+_LEAD_SHARE_OF_RAM = 1 / 6
 _REFEED_S = 0.25
 _DISTRUST_S = 600.0
 _TICKS_PER_LEAD = 6
@@ -136,6 +140,9 @@ class FeedQueue:
         self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
         if now - self._refed_at > 10:
             self._lead_bytes = min(self._lead_bytes + (1 << 20), _MOST_LEAD_BYTES)
+        if self._feeds:
+            room = int(limits.available_memory_bytes() * _LEAD_SHARE_OF_RAM)
+            self._lead_bytes = min(self._lead_bytes, max(room, MOST_FED_BYTES))
 
     def _affordable_tick_s(self) -> float:
         """A tick costs about a millisecond, so tick slowly where every lead is long."""

@@ -3,7 +3,8 @@
 import os
 import random
 
-from cachefs import linux
+from cachefs import limits, linux
+from tests.faults import sabotage
 from tests.harness import eventually, make_files
 
 MS_REMOUNT = 32
@@ -42,6 +43,17 @@ def test_files_are_fed_again_after_the_kernel_has_dropped_their_inodes(data, mou
         eventually(lambda due=due: fast.status()["fed_bytes"] >= due)
         assert {name: fast.read(name) for name in order[4:]} == {n: files[n] for n in order[4:]}
         assert fast.status()["opens_by_tier"]["ram"] >= before["opens_by_tier"]["ram"] + 196
+
+
+def test_the_lead_fits_the_memory_that_there_is(data, mount):
+    share = 12e6 / limits.available_memory_bytes()
+    files = make_files(data, 40, 1_000_000)
+    fast = mount(data, command=sabotage.constant("lead's share of RAM", share))
+    fast.warm(files)
+    for name in list(files)[:20]:
+        assert fast.read(name) == files[name]
+        eventually(lambda: fast.status()["plans"][0]["fed_ahead"] >= 8)
+        assert fast.status()["plans"][0]["fed_ahead"] <= 16
 
 
 def test_an_open_file_is_not_fed(data, mount):
