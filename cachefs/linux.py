@@ -1,4 +1,4 @@
-"""The Linux calls that Python's `os` lacks. Each raises OSError, and releases the GIL.
+"""The Linux calls that Python's `os` lacks. Each raises OSError; any that may wait frees the GIL.
 
 Some are missing only from a Python that was built against an old C library, as conda's is.
 """
@@ -11,10 +11,11 @@ import platform
 import signal
 import socket
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_quick_libc = ctypes.PyDLL(None, use_errno=True)  # keeps the GIL, for calls that never wait
 _long = ctypes.c_long
 
 MS_RDONLY, MS_NOSUID, MS_NODEV = 1, 2, 4
@@ -41,6 +42,11 @@ _SYS_MEMFD_CREATE, _SYS_PWRITEV2 = {
     "x86_64": (319, 328),
     "ppc64le": (360, 381),
 }.get(platform.machine(), (279, 287))
+_SYS_STATX = {"x86_64": 332, "ppc64le": 383}.get(platform.machine(), 291)
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _AT_STATX_DONT_SYNC = 0x1000, 0x2000, 0x4000
+_STATX_INO, _STATX_BASIC, _STATX_BTIME, _STATX_ATTR_AUTOMOUNT = 0x100, 0x7FF, 0x800, 0x1000
+_STATX = struct.Struct("I4xQIIIH2xQQQ8x" + 4 * "qI4x" + "IIII")
+_LONGEST_HANDLE_BYTES = 128
 _MFD_CLOEXEC, _RWF_APPEND = 0x01, 0x10
 _OPEN_HOW = struct.Struct("QQQ")
 _RESOLVE_NO_SYMLINKS_BENEATH = 0x04 | 0x08
@@ -62,6 +68,52 @@ def open_beneath(folder_fd: int, path: bytes, flags: int, mode: int = 0) -> int:
     """openat2 that follows no symlink and never leaves the folder. ENOSYS before Linux 5.6."""
     how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS_BENEATH)
     return _checked(_libc.syscall(_SYS_OPENAT2, folder_fd, path, how, _long(len(how))))
+
+
+class Statx(NamedTuple):
+    device: int
+    fields: tuple[int, ...]  # in the order of `Attrs`
+    birth_ns: int  # 0 if the filesystem does not tell
+    is_automount: bool  # another filesystem gets mounted here when it is entered
+
+
+def statx(fd: int, ask_server: bool = False) -> Statx:
+    """With `ask_server`, a network filesystem may not answer from its cache."""
+    return _statx(fd, _AT_STATX_FORCE_SYNC if ask_server else 0, _STATX_BASIC | _STATX_BTIME)
+
+
+def cached_inode(fd: int) -> tuple[int, int]:
+    """Its device and inode number, without a word to any server."""
+    found = _statx(fd, _AT_STATX_DONT_SYNC, _STATX_INO)
+    return found.device, found.fields[0]
+
+
+def _statx(fd: int, flags: int, wanted: int) -> Statx:
+    buffer = ctypes.create_string_buffer(256)
+    _checked(_libc.syscall(_SYS_STATX, fd, b"", _AT_EMPTY_PATH | flags, wanted, buffer))
+    (
+        given, traits, nlink, uid, gid, mode, ino, size, blocks,
+        atime, atime_ns, birth, birth_ns, ctime, ctime_ns, mtime, mtime_ns,
+        rdev_major, rdev_minor, major, minor,
+    ) = _STATX.unpack_from(buffer)  # fmt: skip
+    times = atime * 10**9 + atime_ns, mtime * 10**9 + mtime_ns, ctime * 10**9 + ctime_ns
+    rdev = os.makedev(rdev_major, rdev_minor) & 0xFFFFFFFF
+    return Statx(
+        os.makedev(major, minor),
+        (ino, size, blocks, *times, mode, nlink, uid, gid, rdev),
+        birth * 10**9 + birth_ns if given & _STATX_BTIME else 0,
+        bool(traits & _STATX_ATTR_AUTOMOUNT),
+    )
+
+
+def file_handle(fd: int) -> bytes:
+    """What its filesystem knows the file by, which no other file gets. Empty if there is none."""
+    buffer = ctypes.create_string_buffer(
+        struct.pack("I", _LONGEST_HANDLE_BYTES), 8 + _LONGEST_HANDLE_BYTES
+    )
+    if _quick_libc.name_to_handle_at(fd, b"", buffer, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH):
+        return b""
+    return buffer.raw[4 : 8 + struct.unpack_from("I", buffer)[0]]
 
 
 def getdents(fd: int) -> bytes:

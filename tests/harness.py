@@ -40,6 +40,12 @@ def patched(*statements):
     return [sys.executable, "-c", "; ".join([*statements, start])]
 
 
+def backdate(path):
+    """As a dataset is: old enough to be trusted for the whole ttl."""
+    then_ns = time.time_ns() - 365 * 86400 * 10**9
+    os.utime(path, ns=(then_ns, then_ns))
+
+
 def make_files(root, count, size, folders=4, seed=0):
     """Incompressible files; `size` may be a (least, most) pair. Returns {relative path: bytes}."""
     rng, files = random.Random(seed), {}
@@ -48,6 +54,9 @@ def make_files(root, count, size, folders=4, seed=0):
         files[name] = rng.randbytes(rng.randint(*size) if isinstance(size, tuple) else size)
         Path(root, name).parent.mkdir(parents=True, exist_ok=True)
         Path(root, name).write_bytes(files[name])
+        backdate(Path(root, name))
+    for folder in {Path(root, name).parent for name in files} | {Path(root)}:
+        backdate(folder)
     return files
 
 

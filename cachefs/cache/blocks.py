@@ -11,6 +11,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -104,6 +105,16 @@ class BlockCache:
                 "damage", "damaged data was dropped from the cache; try `cachefs verify`"
             )
         return None
+
+    def at_hand(self, node: int) -> Iterator[tuple[range, bytes]]:
+        """Each block of the file that is stored or about to be, with its bytes."""
+        tables = self._tables
+        with tables.lock:
+            stamp, rows, size = tables.node_stamp[node], tables.blocks(node), tables.sizes[node]
+        for index, row in enumerate(rows):
+            block = tables.block(index, size)
+            if (data := self.read((stamp, row), block, block.start, block.stop)) is not None:
+                yield block, data
 
     def offer(self, key: Key, offset: int, data: bytes, demanded: bool) -> None:
         """Have a fetched block stored. Waits while the committer is behind but moving."""

@@ -29,6 +29,7 @@ from cachefs.plan.plan import Plan
 from cachefs.state.board import EVENT_DTYPE
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
+from cachefs.tree.listings import Listings
 from cachefs.tree.paths import OUTSIDE, Paths
 
 Reply = dict[str, Any] | tuple[dict[str, Any], bytes]
@@ -76,6 +77,7 @@ class Commands:
     def __init__(
         self,
         state: MountState,
+        listings: Listings,
         usage: Usage,
         prefetcher: Prefetcher,
         feed_queue: FeedQueue,
@@ -86,6 +88,7 @@ class Commands:
         new_job: Callable[[tuple[str, ...]], Job],
     ) -> None:
         self._tables, self._usage, self._prefetcher = state.tables, usage, prefetcher
+        self._listings = listings
         self._feed_queue, self._blame = feed_queue, Blame(state.config.cache_path, health)
         self._paths_for, self._start_warming, self._new_job = paths_for, start_warming, new_job
         self._sessions: dict[int, _Session] = {}
@@ -97,6 +100,7 @@ class Commands:
             "whoami": lambda session, caller, fields, blob: {"pid": caller.pid},
             "listener": lambda session, caller, fields, blob: listeners.agree(caller.uid, fields),
             "probe": self._probe,
+            "relist": self._relist,
             "plan.open": self._open_plan,
             "plan.add": self._add_to_plan,
             "plan.seal": self._seal_plan,
@@ -171,6 +175,11 @@ class Commands:
 
         kinds = self._prefetcher.each(kind, range(len(wanted)), urgent=True)
         return {}, b"".join(b"?" if isinstance(each, OSError) else each for each in kinds)
+
+    def _relist(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        tops = map(self._paths_for(caller).walk, channel.unpack_paths(blob))
+        self._listings.expire(self._tables.below([entry for entry in tops if entry > 0]))
+        return {}
 
     def _open_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         group = fields.get("group")
@@ -321,4 +330,4 @@ def _parse(message: bytes) -> tuple[Fields, bytes]:
 
 
 def _process_of(thread: int) -> int:
-    return int((Caller(0, 0, thread).status_field(b"Tgid") or [b"0"])[0])
+    return Caller(0, 0, thread).process

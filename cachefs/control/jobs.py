@@ -100,13 +100,13 @@ class Job:
     def refresh(self, paths: list[bytes]) -> None:
         tables, began = self._tables, time.monotonic()
         changes = self._versions.changes
-        self._origin.reconnect()
+        self._tree.follow_origin(now=True)
         for path in paths:  # a name that has come or gone is a change too
             known = self._known(path)
             if self._paths.walk(path, began) == MISSING and not known:
                 raise _not_found(path)
         entries = self._below(paths)
-        self._listings.forget_unproven(entries)
+        self._listings.expire(entries)
         for batch in self._batches(entries[np.asarray(tables.entry_node)[entries] != 0].tolist()):
             _all(self._prefetcher.each(lambda entry: self._tree.check(entry, began), batch))
             self._counts["checked"] += len(batch)
@@ -129,7 +129,9 @@ class Job:
 
     def pin(self, paths: list[bytes]) -> None:
         tables = self._tables
-        files = self._files_below(self._found(paths, time.monotonic()))
+        tops = self._found(paths, time.monotonic())
+        self._listings.expire(tables.below(tops))
+        files = self._files_below(tops)
         nodes = list(dict.fromkeys(tables.entry_node[entry] for entry in files))
         pinned = tables.used(tables.entry_pinned, ENTRIES) != 0
         others = np.setdiff1d(np.asarray(tables.entry_node)[np.flatnonzero(pinned)], [0, *nodes])
@@ -207,16 +209,12 @@ class Job:
         if since is not None and self._tree.check(tables.node_entry[node], since) != node:
             return 0, True
         total = 0
-        for block, data in self._fetcher.stored_blocks(node):
+        for block, data in self._cache.at_hand(node):
             if self.stopped:
                 break
-            total += len(data or b"")
+            total += len(data)
             try:
-                if (
-                    data is not None
-                    and since is not None
-                    and data != self._fetcher.load(node, block)
-                ):
+                if since is not None and data != self._fetcher.load(node, block):
                     self._versions.distrust_content(node)
                     return total, True
             except Written:

@@ -18,7 +18,7 @@ from cachefs.config import MountConfig
 from cachefs.daemon.unmount import is_dead, unmount
 from cachefs.engines.mounting import require_fuse
 from cachefs.errors import CachefsError
-from cachefs.origin.folder import is_empty
+from cachefs.origin.root import is_empty
 from cachefs.redis_tier.admission import admit_shared
 from cachefs.service.logs import LOG_NAME
 from cachefs.store import folder, label, metadata, snapshot

@@ -22,6 +22,7 @@ from cachefs.fs.bulk_stat import BulkStat
 from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.namespace import Namespace
 from cachefs.fs.operations import Operations
+from cachefs.fs.origin_path import OriginPath
 from cachefs.fs.reading import Reading
 from cachefs.fs.rechecks import Rechecks
 from cachefs.fs.replaced_files import ReplacedFiles
@@ -41,7 +42,10 @@ from cachefs.tree.inotify import Inotify
 from cachefs.tree.listing_store import ListingStore
 from cachefs.tree.listings import Listings
 from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.namesakes import Namesakes
+from cachefs.tree.open_times import OpenTimes
 from cachefs.tree.paths import Paths
+from cachefs.tree.readers import Readers
 from cachefs.tree.saved import Saved
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions
@@ -65,8 +69,12 @@ class Keeper:
 
         locks, echoes, listing_store = NameLocks(), Echoes(), ListingStore(state, saved)
         versions = Versions(state, origin, cache, locks, invalidations, shared)
-        inotify = Inotify(state, versions, listing_store, locks, echoes, invalidations, health)
-        tree = Tree(state, origin, versions, locks, inotify)
+        inotify = Inotify(
+            state, origin, versions, listing_store, locks, echoes, invalidations, health
+        )
+        open_times, namesakes = OpenTimes(state), Namesakes(state, origin, invalidations)
+        readers = Readers(state, origin, versions, cache, open_times)
+        tree = Tree(state, origin, versions, locks, inotify, readers)
         listings = Listings(state, origin, tree, listing_store, locks, invalidations)
         handles = Handles(state, origin, tree, versions)
         checkpoints = Checkpoints(state, saved, listing_store, cache, space, usage, health, shared)
@@ -76,7 +84,7 @@ class Keeper:
         checks = prefetcher.checks
         lookahead = LookAhead(state, Paths(state, origin, tree), prefetcher, cache, space, usage)
         bottleneck = Bottleneck(state.board, usage, lookahead)
-        feed_queue = FeedQueue(state, tree, checks, space, usage, lookahead, bottleneck)
+        feed_queue = FeedQueue(state, tree, fetcher, checks, space, usage, lookahead, bottleneck)
 
         paths = partial(Paths, state, origin, tree)
         service = Service(state.tables, usage, feed_queue, listings, listing_store, paths)
@@ -91,19 +99,25 @@ class Keeper:
             checkpoints, invalidations, health,
         )  # fmt: skip
         self.commands = Commands(
-            state, usage, prefetcher, feed_queue, self.status, health, paths, warming, job
+            state, listings, usage, prefetcher, feed_queue, self.status, health, paths, warming, job
         )
 
-        rechecks = Rechecks(state, inotify, tree, versions, fetcher, echoes, invalidations, checks)
+        rechecks = Rechecks(inotify, tree, invalidations, checks)
         replaced_files = ReplacedFiles(state.editor, handles)
-        reading = Reading(state, origin, fetcher, handles, cache, space, prefetcher.fetches)
-        writing = Writing(state, origin, versions, handles, locks, echoes, invalidations)
-        namespace = Namespace(
-            state, origin, tree, versions, listings, handles, locks, writing, replaced_files
+        reading = Reading(
+            state, origin, tree, versions, readers, fetcher, handles, cache, space, invalidations,
+            prefetcher.fetches,
+        )  # fmt: skip
+        writing = Writing(
+            state, origin, tree, versions, readers, namesakes, handles, locks, echoes, invalidations
         )
+        namespace = Namespace(
+            state, origin, tree, versions, listings, handles, locks, namesakes, writing,
+            replaced_files,
+        )  # fmt: skip
         operations = Operations(
-            state, origin, tree, versions, listings, handles, locks, invalidations, reading,
-            writing, BulkStat(state, tree, listings, checks), replaced_files,
+            state, origin, tree, versions, readers, listings, handles, locks, invalidations,
+            reading, writing, BulkStat(state, tree, listings, checks), replaced_files,
         )  # fmt: skip
         self.filesystem = Filesystem(operations, reading, writing, namespace)
 
@@ -118,10 +132,13 @@ class Keeper:
             "inotify": inotify.take_next,
             "rechecks": rechecks.take_next,
             "replaced-files": replaced_files.let_go_of_next,
+            "open-times": open_times.look_when_due,
         }
         if starter:
             usage.on_opens = service.note
             self._threads["inference"] = inference.serve_next
+        if state.inotify_fd is not None and state.config.origin != state.config.mountpoint:
+            self._threads["origin-path"] = OriginPath(state.config.origin, tree).follow_next
 
     def start(self) -> None:
         """Afterwards the tables may be served from."""

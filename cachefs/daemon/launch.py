@@ -12,7 +12,7 @@ from typing import Any
 # Before numpy loads: a process that forks must have no threads, and these would only idle.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-from cachefs.channel import Channel
+from cachefs.channel import Channel, below, mount_table
 from cachefs.config import MountConfig
 from cachefs.daemon.checks import prepare
 from cachefs.daemon.supervisor import Supervisor
@@ -49,6 +49,10 @@ def mount(config: MountConfig, on_ready: Callable[[dict[str, Any]], None]) -> in
 
 
 def _detach(supervisor: Supervisor, config: MountConfig, inherited: list[int]) -> None:
+    is_automounted = any(
+        row.filesystem == "autofs" and below(config.mountpoint, row.path) is not None
+        for row in mount_table()
+    )
     reading, writing = os.pipe()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -61,15 +65,23 @@ def _detach(supervisor: Supervisor, config: MountConfig, inherited: list[int]) -
             failure = f"the daemon failed to start; see its log in {config.cache_path}"
             raise CachefsError(os.fsdecode(verdict) or failure)
         return
+
+    def report_ready() -> None:
+        if is_automounted:
+            os.setsid()
+        os.write(writing, _READY)
+
     code = 1
     try:
-        os.setsid()
+        # Only the automounter's own process group may pass its trigger. Others wait for this mount.
+        if not is_automounted:
+            os.setsid()
         os.close(reading)
         with open(os.devnull, "r+b", 0) as nothing:
             for fd in inherited:  # or its pipes and locks would last as long as the mount
                 os.dup2(nothing.fileno(), fd)
         logs.configure(config.cache_path, foreground=False)
-        code = supervisor.run(lambda: os.write(writing, _READY))
+        code = supervisor.run(report_ready)
     except CachefsError as error:
         os.write(writing, os.fsencode(str(error)))
     except BaseException:

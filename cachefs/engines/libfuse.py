@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import os
 import stat
 import threading
-from collections import Counter
 from typing import Any
 
 from cachefs import channel
@@ -21,13 +21,15 @@ from cachefs.attrs import PREFERRED_IO_BYTES, Attrs
 from cachefs.config import MountConfig
 from cachefs.control.commands import Commands
 from cachefs.engines.mounting import mount_options
+from cachefs.engines.reopener import reopen_changed_files
+from cachefs.engines.shared_inodes import SharedInodes
 from cachefs.errors import CachefsError, changed_at_origin
 from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.writing import Edit
 from cachefs.hits.hits import Found, Hits
 from cachefs.origin.caller import Caller
-from cachefs.state.board import KEEPER_LANE
-from cachefs.state.columns import RETIRED, ROOT
+from cachefs.state.board import FIRST_SERVER_LANE, KEEPER_LANE
+from cachefs.state.columns import ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.handles import READER, new_handle
 
@@ -39,7 +41,8 @@ except OSError:
     ) from None
 
 _ENCODING = "latin-1"  # one character a byte, so that every name passes unchanged
-_CAP_DONT_MASK, _CAP_IOCTL_DIR = 1 << 6, 1 << 11
+_WANTED = 1 << 3 | 1 << 6 | 1 << 11  # ATOMIC_O_TRUNC, DONT_MASK and IOCTL_DIR
+_REOPENER_LANE = FIRST_SERVER_LANE
 
 
 class _Context(ctypes.Structure):
@@ -73,7 +76,7 @@ class FusepyEngine:
 
     def __init__(self, config: MountConfig) -> None:
         self._config = config
-        self.roles = {KEEPER_LANE: "keeper"}
+        self.roles = {KEEPER_LANE: "keeper", _REOPENER_LANE: "reopener"}
 
     def mount(self) -> None:
         """libfuse mounts for itself, in the keeper."""
@@ -101,16 +104,14 @@ class FusepyEngine:
         )
 
     def assist(self, state: MountState, lane: int) -> None:
-        raise AssertionError("this engine has only a keeper")
+        reopen_changed_files(state)
 
 
 class _Binding(fuse.FUSE):
     """Passes on what fusepy drops: the handshake, fallocate, and times as they were given."""
 
     def init(self, conn: int) -> None:
-        ctypes.cast(conn, ctypes.POINTER(ctypes.c_uint))[6] |= (
-            _CAP_DONT_MASK | _CAP_IOCTL_DIR
-        )  # want
+        ctypes.cast(conn, ctypes.POINTER(ctypes.c_uint))[6] |= _WANTED
 
     def fallocate(self, path: bytes, mode: int, offset: int, length: int, info: Any) -> None:
         self.operations("fallocate", mode, offset, length, info.contents)
@@ -138,10 +139,11 @@ class _Operations:
         self._hits = Hits(state, KEEPER_LANE)
         self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the keeper's handle
         self._new_links: dict[int, Found] = {}  # by thread, for the getattr that libfuse adds
-        self._open_nodes: Counter[int] = Counter()
+        self._inodes, self._pids = SharedInodes(), state.board.pids
 
     def __call__(self, name: str, *arguments: Any) -> Any:
         try:
+            self._files.note_caller(_caller())
             return getattr(self, name)(*arguments)
         except OSError as error:
             # ENOSYS from the origin would make the kernel stop asking for good.
@@ -156,13 +158,14 @@ class _Operations:
 
     def getattr(self, path: str | None, info: Any = None) -> dict[str, int]:
         if info and info.fh in self._open:
-            node = self._open[info.fh][0]
-            attrs = Attrs._make(self._files.getattr(node)[1])
-            if path and self._is_superseded(node):
-                raise changed_at_origin()  # its size would become the path's, for every open file
+            found = self._files.getattr(self._open[info.fh][0])
+            self._inodes.require_current(info.fh, is_read=False)
+        elif path and threading.get_ident() not in self._new_links:
+            find = functools.partial(self._found, path)
+            found = self._inodes.tell(path, find, self._writing.is_ours, _caller().pid)
         else:
             found = self._new_links.pop(threading.get_ident(), None) or self._found(path)
-            attrs = Attrs._make(found[1])
+        attrs = Attrs._make(found[1])
         fields = {
             f"st_{name.removesuffix('_ns')}": value for name, value in attrs._asdict().items()
         }
@@ -172,24 +175,30 @@ class _Operations:
         return self._files.readlink(self._still(stat.S_IFLNK, path)).decode(_ENCODING)
 
     def open(self, path: str, info: Any) -> None:
-        node, caller = self._still(stat.S_IFREG, path), _caller()
-        if info.flags & os.O_ACCMODE == os.O_RDONLY:  # the origin itself judges a writer
+        caller = _caller()
+        if caller.pid == self._pids[_REOPENER_LANE]:
+            info.fh = 0  # it wants nothing but that the kernel drops the pages
+            return
+        node, access = self._still(stat.S_IFREG, path), info.flags & (os.O_ACCMODE | os.O_TRUNC)
+        if access == os.O_RDONLY:  # the origin itself judges a writer
             self._files.require_acl(node, caller)
         with self._tables.lock:
-            hit = self._hits.open(node, info.flags & os.O_ACCMODE, caller.pid, caller.uid)
-        self._opened(info, node, READER if hit else self._files.open(node, info.flags, caller))
+            hit = self._hits.open(node, access, caller.pid, caller.uid)
+        self._opened(
+            path, info, node, READER if hit else self._files.open(node, info.flags, caller)
+        )
 
     def create(self, path: str, mode: int, info: Any) -> None:
         found, handle = self._namespace.create(
             *self._split(path), info.flags, mode, _umask(), _caller()
         )
-        self._opened(info, found[0], handle)
+        self._inodes.forget(path)
+        self._opened(path, info, found[0], handle)
 
     def read(self, path: str | None, size: int, offset: int, info: Any) -> bytes:
-        node = self._open[info.fh][0]
-        if path and self._is_superseded(node):
-            raise changed_at_origin()  # its pages would be taken for the new version's
-        return self._reading.read(node, offset, size)
+        data = self._reading.read(self._open[info.fh][0], offset, size)
+        self._inodes.require_current(info.fh, is_read=True)
+        return data
 
     def write(self, path: str | None, data: bytes, offset: int, info: Any) -> int:
         append = bool(info.flags & os.O_APPEND and not info.writepage)
@@ -203,16 +212,16 @@ class _Operations:
         self._writing.setattr(node, handle, Edit(size=size), _caller())
 
     def flush(self, path: str | None, info: Any) -> None:
-        self._writing.flush(*self._open[info.fh])
+        if info.fh in self._open:
+            self._writing.flush(*self._open[info.fh], _caller())
 
     def fsync(self, path: str | None, data_only: int, info: Any) -> None:
         self._writing.fsync(*self._open[info.fh], bool(data_only))
 
     def release(self, path: str | None, info: Any) -> None:
-        node, handle = self._open.pop(info.fh)
-        with self._tables.lock:
-            self._open_nodes -= Counter([node])
-        self._files.release(node, handle)
+        if info.fh in self._open:
+            self._inodes.closed(info.fh)
+            self._files.release(*self._open.pop(info.fh))
 
     def opendir(self, path: str) -> int:
         if not (caller := _caller()).is_owner:
@@ -222,7 +231,7 @@ class _Operations:
     def readdir(self, path: str | None, handle: int) -> list[tuple[str, dict[str, int], int]]:
         return [
             (name.decode(_ENCODING), {"st_ino": ino, "st_mode": kind << 12}, 0)
-            for name, ino, kind in self._files.list_now(self._node(path))
+            for name, ino, kind in self._files.list_now(self._node(path), _caller())
         ]
 
     def fsyncdir(self, path: str | None, data_only: int, handle: int) -> None:
@@ -250,12 +259,14 @@ class _Operations:
 
     def unlink(self, path: str) -> None:
         self._namespace.remove(*self._split(path), False, _caller())
+        self._inodes.forget(path)
 
     def rmdir(self, path: str) -> None:
         self._namespace.remove(*self._split(path), True, _caller())
 
     def rename(self, old: str, new: str) -> None:
-        self._namespace.rename(*self._split(old), *self._split(new), 0, _caller())
+        with self._inodes.renaming(old, new):
+            self._namespace.rename(*self._split(old), *self._split(new), 0, _caller())
 
     def chmod(self, path: str, mode: int) -> None:
         self._edit(path, Edit(mode=mode))
@@ -288,20 +299,10 @@ class _Operations:
     def _edit(self, path: str, edit: Edit) -> None:
         self._writing.setattr(self._node(path), READER, edit, _caller())
 
-    def _opened(self, info: Any, node: int, handle: int) -> None:
+    def _opened(self, path: str, info: Any, node: int, handle: int) -> None:
         info.fh = new_handle()
         self._open[info.fh] = node, handle
-        entries = self._tables.node_entry
-        with self._tables.lock:
-            self._open_nodes[node] += 1
-            others = [n for n in self._open_nodes if n != node and entries[n] == entries[node]]
-        # An older version is still open under this path, and must not find the new one's pages.
-        info.direct_io = any(map(self._is_superseded, others))
-
-    def _is_superseded(self, node: int) -> bool:
-        """Replaced outside the mount, so that libfuse has given its kernel inode to another."""
-        tables = self._tables
-        return bool(tables.has(node, RETIRED) and tables.attrs(node).nlink)
+        info.direct_io = not self._inodes.opened(path, info.fh, node, _caller().pid)
 
     def _found(self, path: str | None) -> Found:
         if path is None:

@@ -1,8 +1,8 @@
 """Brings blocks from the origin: each once, however many want it, and never of another version.
 
-A block counts only if the file's attributes are still the node's *after* it was read. If they are
-not, the name is checked: either the node is retired and the reader gets ESTALE, or the change was
-this mount's own and the fetch starts over. Any keeper thread may call.
+A block counts only if the *server* still gives the node's attributes after it was read. If it does
+not, the name is checked: either the node is retired and the reader gets ESTALE, or the file has
+changed in place and the fetch starts over. Any keeper thread may call.
 
 With --shared, that tier is asked first. Its blocks count only if the origin's file still opens and
 is this version, so it grants nothing that the origin would refuse.
@@ -12,23 +12,27 @@ from __future__ import annotations
 
 import copy
 import errno
+import functools
+import itertools
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from cachefs.attrs import Attrs
 from cachefs.cache.blocks import BlockCache, Key
 from cachefs.errors import changed_at_origin
-from cachefs.origin.folder import ABSENT, Descriptor, Origin
+from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.folder import ABSENT, Origin
 from cachefs.origin.pace import Throttle
 from cachefs.redis_tier.entry import Entry
 from cachefs.redis_tier.parcel import Parcel
-from cachefs.state.columns import DIRTY, NO_XATTRS, RACY, RETIRED, Count
+from cachefs.state.columns import DIRTY, NO_XATTRS, RACY, RETIRED, UNPROVEN, Count
 from cachefs.state.mount import MountState
 from cachefs.tree.handles import Handles
+from cachefs.tree.name_locks import NameLocks
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions, settling_s
 
@@ -38,11 +42,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ATTEMPTS = 5
+_SAMPLE_BYTES = 4096
 _LONGEST_SETTLING_S = 0.03
+_NOT_THIS_FILE = (errno.EISDIR, errno.ENOENT)
 
 
 class Written(Exception):
-    """The file is being written through the mount, so nothing of it may be cached."""
+    """The file is being written, here or at the origin, so only the origin can answer for it."""
 
 
 class _Mismatch(Exception):
@@ -92,13 +98,18 @@ class Fetcher:
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
         self._needs_acls = state.config.allow_other
         self._flights: dict[Key, _Flight] = {}
+        self._proofs = NameLocks()
         self._openings = weakref.WeakValueDictionary[int, Opening]()
 
     def is_at_hand(self, node: int, index: int) -> bool:
         """Stored, or about to be."""
         tables = self._tables
         key = tables.node_stamp[node], tables.node_data[node] + index
-        return bool(key[0]) and self._cache.has(key)
+        return bool(key[0]) and self._cache.has(key) and not tables.has(node, UNPROVEN)
+
+    def is_unsettled(self, node: int) -> bool:
+        """Reads of it must go to the origin, and nothing of it can be stored."""
+        return self._tables.has(node, DIRTY | UNPROVEN) or self._versions.is_restless(node)
 
     def read(self, node: int, index: int, start: int, stop: int) -> bytes:
         """Bytes `start` to `stop` of the file, which lie in its block `index`, for a reader."""
@@ -155,7 +166,7 @@ class Fetcher:
         """Open the origin's file, which proves that it is readable and still this version."""
 
         def attempt() -> Descriptor:
-            file = self._open(node)
+            file = self._open_by_name(node)
             self._require_version(node, file)
             return file
 
@@ -174,40 +185,52 @@ class Fetcher:
 
         return self._persist(node, attempt)
 
-    def stored_blocks(self, node: int) -> Iterator[tuple[range, bytes | None]]:
-        """Each of the file's blocks, with its bytes if they are at hand."""
-        tables = self._tables
-        with tables.lock:
-            stamp, rows, size = tables.node_stamp[node], tables.blocks(node), tables.sizes[node]
-        for index, row in enumerate(rows):
-            block = tables.block(index, size)
-            yield block, self._cache.read((stamp, row), block, block.start, block.stop)
+    def prove(self, node: int) -> int:
+        """Compare what was set aside with the origin's bytes. Returns how many that took."""
+        if not self._tables.has(node, UNPROVEN):
+            return 0
+        with self._proofs.hold(node):
+            return self._persist(node, lambda: self._compare(node))
 
-    def compare(self, node: int) -> None:
-        """For a file that may have changed although its attributes did not."""
-        tables, tree, origin = self._tables, self._tree, self._origin
-        stamp, compared_bytes, file = tables.node_stamp[node], 0, None
-        self._handles.let_go(node)  # the name may lead to another file than the one that is held
-        for block, data in self.stored_blocks(node):
-            if data is None:
-                continue
-            file = file or origin.open(tree.path_of(node), os.O_RDONLY)
+    def _compare(self, node: int) -> int:
+        tables, compared_bytes = self._tables, 0
+        with tables.lock:
+            if not tables.has(node, UNPROVEN):
+                return 0
+            self._versions.begin_proof(node)
+            flights = [f for key, f in self._flights.items() if key[0] == tables.node_stamp[node]]
+        for flight in flights:  # what they bring may predate the change
+            with flight.landed:
+                pass
+        is_racy = self._is_racy(node)
+        file = self._origin.retrying(lambda: self._open_by_name(node))
+        differing: tuple[range, bytes] | None = None
+        for block, data in self._cache.at_hand(node):
             self._throttle.wait(len(block), False)
-            if data != origin.read(file, len(block), block.start):
-                with tables.lock:
-                    if tables.node_stamp[node] == stamp:  # else a write has overtaken us
-                        self._versions.outdate(node)
-                return
+            read = functools.partial(self._origin.reread, file, len(block), block.start)
+            theirs = self._origin.retrying(read)
             compared_bytes += len(block)
-        if compared_bytes < tables.sizes[node]:  # the kernel or the shared tier may have the rest
-            self._versions.distrust_copies(node)
+            if theirs != data:
+                differing = block, theirs
+                break
+        self._require_version(node, file)
+        with tables.lock:
+            if not self._versions.end_proof(node, not differing, is_racy):
+                raise _Mismatch
+            if not differing or len(differing[0]) != len(differing[1]) or self.is_unsettled(node):
+                return compared_bytes
+            key, block = self._locate(node, differing[0].start // tables.block_bytes)
+        self._cache.offer(key, block.start, differing[1], False)
+        return compared_bytes
 
     def _bring(
         self, node: int, index: int, demanded: bool, parcel: Parcel | None = None
     ) -> _Fetched | None:
-        return self._persist(
-            node, lambda: self._fetch(node, *self._locate(node, index), demanded, parcel)
-        )
+        def attempt() -> _Fetched | None:
+            self.prove(node)
+            return self._fetch(node, *self._locate(node, index), demanded, parcel)
+
+        return self._persist(node, attempt)
 
     def _persist(self, node: int, attempt: Callable[[], T]) -> T:
         tables = self._tables
@@ -217,20 +240,20 @@ class Fetcher:
             except _Mismatch:
                 pass
             if not tables.has(node, RETIRED | DIRTY):
-                self._handles.let_go(node)
                 is_gone = not self._tree.recheck(tables.node_entry[node])
-                # A file that this mount moved has a new name, and one that it unlinked is held.
-                if is_gone and tables.has(node, RETIRED) and not self._handles.readable(node):
+                if not tables.has(node, RETIRED):
+                    self._handles.let_go(node)
+                elif is_gone and not self._handles.readable(node):
                     raise changed_at_origin(errno.ENOENT)
-            if tables.has(node, DIRTY):
+            if tables.has(node, DIRTY) or self._versions.is_restless(node):
                 raise Written
-        raise changed_at_origin()
+        raise changed_at_origin() if tables.has(node, RETIRED) else Written
 
     def _locate(self, node: int, index: int) -> tuple[Key, range]:
         tables = self._tables
         with tables.lock:
             block = tables.block(index, tables.sizes[node])
-            if tables.has(node, DIRTY) or not block:
+            if self.is_unsettled(node) or not block:
                 raise Written
             return (self._editor.ensure_stamp(node), tables.node_data[node] + index), block
 
@@ -242,6 +265,8 @@ class Fetcher:
             flight = self._flights.get(key)
             leading = flight is None
             if flight is None:
+                if self._tables.has(node, UNPROVEN):
+                    raise Written
                 if self._cache.has(key):
                     return None
                 flight = self._flights[key] = _Flight()
@@ -315,14 +340,18 @@ class Fetcher:
         return self._entry(node, block) if block and not self.is_at_hand(node, index) else None
 
     def _settle(self, node: int) -> None:
-        tables = self._tables
-        # Right after a change, a second one could leave the timestamps alone. A fine clock is
-        # waited out; under a coarse one the bytes are served, but only until the next check.
-        delay_s = settling_s(tables.attrs(node))
-        if delay_s > _LONGEST_SETTLING_S:
+        if self._is_racy(node):
             self._editor.mark(node, RACY)
-        elif delay_s:
+
+    def _is_racy(self, node: int) -> bool:
+        """Right after a change, a second one could leave the timestamps alone.
+
+        A fine clock is waited out. Under a coarse one, bytes are served only until the next check.
+        """
+        delay_s = settling_s(self._tables.attrs(node))
+        if 0 < delay_s <= _LONGEST_SETTLING_S:
             time.sleep(delay_s)
+        return delay_s > _LONGEST_SETTLING_S
 
     def _load(self, node: int, block: range, demanded: bool) -> bytes:
         self._throttle.wait(len(block), demanded)
@@ -334,13 +363,15 @@ class Fetcher:
         opening = self.opening(node) if tables.sizes[node] > tables.block_bytes else Opening()
 
         def attempt() -> bytes:
+            known = tables.attrs(node).version
             with opening.lock:
                 file = opening.file = opening.file or self._open(node)
             try:
                 if 0 < size < tables.sizes[node]:
                     # The kernel's own read-ahead would fetch part of the next block twice.
                     os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-                data = origin.read(file, size, offset) if size else b""
+                is_last = offset + size == tables.sizes[node]
+                data = origin.read_exactly(file, size, offset, is_last) if size else b""
                 if self._needs_acls and not offset:
                     self._note_xattrs(node, file)
                 self._require_version(node, file)
@@ -351,38 +382,59 @@ class Fetcher:
                 opening.file = None
                 if not tables.has(node, RETIRED):
                     self._handles.let_go(node)  # the retry opens it afresh
-                raise _Mismatch if error.errno == errno.EISDIR else error from None
+                raise _Mismatch if error.errno in _NOT_THIS_FILE else error from None
             if len(data) != size:
+                if origin.traits.numbers_names and known == tables.attrs(node).version:
+                    self._versions.supersede(node, is_rewritten=True)
                 raise _Mismatch
             return data
 
         return origin.retrying(attempt)
 
     def _open(self, node: int) -> Descriptor:
-        if file := self._handles.readable(node):
-            return file
+        return self._handles.readable(node) or self._open_by_name(node)
+
+    def _open_by_name(self, node: int) -> Descriptor:
         try:
             path = self._tree.path_of(node)
         except OSError:
             raise _Mismatch from None
         try:
-            return self._origin.open(path, os.O_RDONLY)
+            file = self._origin.open(path, os.O_RDONLY)
         except OSError as error:
             if error.errno in ABSENT:
                 raise _Mismatch from None
             raise
+        file.version = self._tables.attrs(node).version
+        if file.user is not None:
+            self._editor.admit(node, file.user)
+        if self._origin.traits.numbers_names and not self._tables.has(node, UNPROVEN):
+            self._require_same_bytes(node, file)
+        return file
+
+    def _require_same_bytes(self, node: int, file: Descriptor) -> None:
+        """rclone opens the new file under the old one's attributes, until its own cache expires."""
+        for block, data in itertools.islice(self._cache.at_hand(node), 1):
+            sample = data[:_SAMPLE_BYTES]
+            if self._origin.reread(file, len(sample), block.start) != sample:
+                self._require_version(node, file)  # a change that shows is no such case
+                self._versions.supersede(node, is_rewritten=True)
+                raise _Mismatch
 
     def _require_version(self, node: int, file: Descriptor) -> None:
-        attrs = self._origin.attrs(file)
-        if not (
-            self._versions.is_same_version(node, attrs) or self._was_just_unlinked(node, attrs)
-        ):
+        tables = self._tables
+        try:
+            seen = self._origin.seen(file, ask_server=True)
+        except OSError as error:
+            raise _Mismatch if error.errno in (errno.ESTALE, *ABSENT) else error from None
+        known, attrs = tables.attrs(node), seen.attrs
+        if self._versions.is_replaced(node, seen) or node in self._versions.rewritten:
             raise _Mismatch
-
-    def _was_just_unlinked(self, node: int, attrs: Attrs) -> bool:
-        """Losing its last name moves a file's ctime, but not the bytes that its holders see."""
-        known = self._tables.attrs(node)
-        return not attrs.nlink and known[:2] == attrs[:2] and known.mtime_ns == attrs.mtime_ns
+        # Losing its name moves a file's ctime, but not the bytes that its holders see.
+        if tables.has(node, RETIRED) or not attrs.nlink:
+            attrs = attrs._replace(ctime_ns=known.ctime_ns)
+        if known.version != attrs.version:
+            raise _Mismatch
 
     def _note_xattrs(self, node: int, file: Descriptor) -> None:
         """The kernel asks for a file's ACL before another user's first open. Be ready for that."""

@@ -18,6 +18,7 @@ import numpy as np
 from cachefs import limits
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
+from cachefs.fetch.blocks import Fetcher, Written
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.bulk_load import BulkLoad
 from cachefs.fetch.lookahead import READER_PAUSE_S, LookAhead
@@ -25,7 +26,7 @@ from cachefs.hits.hits import MOST_FED_BYTES
 from cachefs.origin.workers import Task, Workers
 from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
 from cachefs.state.board import FEEDER_LANE
-from cachefs.state.columns import FED, QUEUED, Count, Flag
+from cachefs.state.columns import BARS_OPEN, FED, QUEUED, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Stored
 from cachefs.tree.tree import LEAST_TTL_S, Tree
@@ -58,6 +59,7 @@ class FeedQueue:
         self,
         state: MountState,
         tree: Tree,
+        fetcher: Fetcher,
         checks: Workers,
         space: Space,
         usage: Usage,
@@ -66,7 +68,7 @@ class FeedQueue:
     ) -> None:
         self._tables, self._board, self._ttl_s = state.tables, state.board, state.config.ttl_s
         self._tree, self._checks, self._space, self._usage = tree, checks, space, usage
-        self._lookahead, self._bottleneck = lookahead, bottleneck
+        self._fetcher, self._lookahead, self._bottleneck = fetcher, lookahead, bottleneck
         self._feeds = FEEDER_LANE in state.roles
         self._speeds: dict[Plan, _Speed] = {}
         self._renewing: set[int] = set()
@@ -197,9 +199,11 @@ class FeedQueue:
         positions = plan.unseen(start, stop)
         entries = plan.files[positions]
         nodes, fresh_s = tables.nodes_of(entries), tables.fresh_s(entries)
-        stored = tables.how_stored(nodes) >= Stored.START
+        how = tables.how_stored(nodes)
+        stored = how >= Stored.START
         if self._ttl_s > LEAST_TTL_S:
-            expiring = stored & (fresh_s < min(self._ttl_s / 2, 10 * _LEAD_S))
+            expiring = tables.are_expiring(entries, 10 * _LEAD_S) | tables.have(nodes, BARS_OPEN)
+            expiring &= how != Stored.NOTHING
             if expiring.any():
                 self._renew(entries[expiring].tolist())
         if not self._feeds:
@@ -232,8 +236,8 @@ class FeedQueue:
         since = time.monotonic()
 
         def renew(entry: int) -> None:
-            with contextlib.suppress(OSError):
-                self._tree.check(entry, since)
+            with contextlib.suppress(OSError, Written):
+                self._fetcher.prove(self._tree.check(entry, since))
             self._renewing.discard(entry)
 
         entries = [entry for entry in entries if entry not in self._renewing]

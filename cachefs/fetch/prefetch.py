@@ -6,6 +6,7 @@ choose from it in list order, and hand the choice to the crew while the next bat
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -78,12 +79,17 @@ class Prefetcher:
         backlog.wait()
         return results
 
+    def prove(self, node: int) -> None:
+        """Have what was set aside compared, so that it counts as cached again."""
+        with contextlib.suppress(Written):
+            self._fetcher.prove(node)
+
     def lacking(self, node: int, most_bytes: float = float("inf")) -> list[int]:
         """The blocks that are not at hand, among the file's first `most_bytes`."""
         tables = self._tables
         size = int(min(tables.sizes[node], max(most_bytes, 1)))
         if not size:
-            return [] if tables.node_stamp[node] else [0]
+            return [] if tables.is_stored(node) else [0]
         return [i for i in range(tables.block_count(size)) if not self._fetcher.is_at_hand(node, i)]
 
     def cost(self, node: int, blocks: list[int]) -> int:
@@ -140,6 +146,7 @@ class Prefetcher:
             if self._tables.sizes[node]:
                 size = self._fetcher.bring(node, index, parcel=parcel)
             else:
+                self._fetcher.prove(node)
                 self._fetcher.confirm(node)
         except (OSError, Written) as error:
             failure = error.with_traceback(None)

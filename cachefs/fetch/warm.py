@@ -180,7 +180,10 @@ class Warming:
         self._backlog.wait(min(_QUEUED_BLOCKS, prefetcher.batch_files // 2))
 
     def _resolve(self, entry: int) -> int:
-        return MISSING if self.cancelled else self._paths.resolve(entry, self._began_at)
+        found = MISSING if self.cancelled else self._paths.resolve(entry, self._began_at)
+        if found > 0:
+            self._prefetcher.prove(self._tables.entry_node[found])
+        return found
 
     def _file_node(self, position: int, entry: int, found: int | OSError) -> int:
         """The node to fetch for a position; anything but a file is counted and gives 0."""

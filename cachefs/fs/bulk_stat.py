@@ -57,7 +57,7 @@ class BulkStat:
             return
         folder = tables.entry_parent[entry]
         progress = self._folders.get(folder)
-        if progress is None or now - progress.began_at > self._ttl_s:
+        if progress is None or now - progress.began_at > tables.fresh_until[entry] - now:
             if len(self._folders) >= _MOST_FOLDERS:
                 self._folders.clear()
             progress = self._folders[folder] = _Progress(now)

@@ -19,13 +19,15 @@ from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as, creation_mode
-from cachefs.origin.folder import Descriptor, Origin
+from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.folder import Origin
 from cachefs.state.columns import RETIRED
 from cachefs.state.editor import Name
 from cachefs.state.mount import MountState
 from cachefs.tree.handles import Handles
 from cachefs.tree.listings import Listings
 from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.namesakes import Namesakes
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions
 
@@ -43,12 +45,13 @@ class Namespace:
         listings: Listings,
         handles: Handles,
         locks: NameLocks,
+        namesakes: Namesakes,
         writing: Writing,
         replaced_files: ReplacedFiles,
     ) -> None:
         self._tables, self._editor, self._origin = state.tables, state.editor, origin
         self._tree, self._versions, self._listings = tree, versions, listings
-        self._handles, self._locks = handles, locks
+        self._handles, self._locks, self._namesakes = handles, locks, namesakes
         self._writing, self._replaced_files = writing, replaced_files
         self._follows_links = state.config.follow_symlinks
 
@@ -74,10 +77,10 @@ class Namespace:
                         if flags & os.O_EXCL
                         else changed_at_origin()
                     ) from None
-            attrs = self._origin.attrs(file)
-            node = self._versions.observe(self._editor.ensure_entry(*place), attrs, asked_at)
+            seen = self._origin.seen(file)
+            node = self._versions.observe(self._editor.ensure_entry(*place), seen, asked_at)
             self._writing.note_change(node)
-            return (node, attrs, 0), self._handles.add_writer(node, file, access)
+            return (node, seen.attrs, 0), self._writing.add_writer(node, file, access, caller)
 
     def mkdir(self, parent: int, name: bytes, mode: int, umask: int, caller: Caller) -> int:
         return self._make(
@@ -101,12 +104,12 @@ class Namespace:
             with acting_as(caller):
                 os.symlink(target, name, dir_fd=folder.fd)
             link = self._origin.open(tables.path(*place), os.O_PATH, follow=False)
-            attrs = self._origin.attrs(link)
+            seen = self._origin.seen(link)
             with tables.lock:
                 entry = self._editor.ensure_entry(*place)
-                node = self._versions.observe(entry, attrs, asked_at, target)
+                node = self._versions.observe(entry, seen, asked_at)
                 self._editor.doubt(entry)
-            return node, attrs, 0
+            return node, seen.attrs, 0
 
     def link(self, node: int, parent: int, name: bytes, caller: Caller) -> int:
         place = self._tree.entry_of(parent), name
@@ -157,6 +160,7 @@ class Namespace:
                 self._listings.forget_below(entry)
             self._editor.place_entry(entries[0], *new)
             self._editor.place_entry(entries[1], *old)
+            self._namesakes.note_move()
         else:
             self._versions.swap_files(entries)
 
@@ -193,6 +197,8 @@ class Namespace:
                     self._editor.doubt(entry)
                     self._listings.forget(entry)
 
+        self._writing.require_origin()
+        namesakes = [other for entry in look()[0] for other in self._namesakes.of(entry)]
         while True:
             entries, known = seen = look()
             everything = moving and any(stat.S_ISDIR(tables.modes[node]) for node in known)
@@ -207,7 +213,8 @@ class Namespace:
                     yield entries
                 finally:
                     doubt()  # the folders may have been checked or listed in between
-                return
+                break
+        self._namesakes.doubt(namesakes)
 
     @contextlib.contextmanager
     def _keeping_content(self, node: int) -> Iterator[None]:

@@ -15,14 +15,15 @@ from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as
-from cachefs.origin.folder import Origin
-from cachefs.state.columns import DIRTY, NO_XATTRS, RETIRED
+from cachefs.origin.folder import TRANSIENT, Origin
+from cachefs.state.columns import DIRTY, NO_XATTRS, PRIVATE, RETIRED, UNSURE
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
 from cachefs.tree.handles import READER, Handles, new_handle
 from cachefs.tree.listing_store import Listing
 from cachefs.tree.listings import Listings
 from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.readers import Readers
 from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
 from cachefs.tree.versions import Versions
 
@@ -36,6 +37,7 @@ class Operations:
         origin: Origin,
         tree: Tree,
         versions: Versions,
+        readers: Readers,
         listings: Listings,
         handles: Handles,
         locks: NameLocks,
@@ -50,9 +52,15 @@ class Operations:
         self._handles, self._locks, self._invalidations = handles, locks, invalidations
         self._reading, self._writing = reading, writing
         self._bulk_stat, self._replaced_files = bulk_stat, replaced_files
+        self._readers = readers
         self._immutable = state.config.ttl_s == math.inf
         self._follows_links = state.config.follow_symlinks
         self._open_listings: dict[int, Listing] = {}
+
+    def note_caller(self, caller: Caller) -> None:
+        """Before each request."""
+        if self._origin.may_refuse_us:
+            self._origin.users.note(caller)
 
     def lookup(self, parent: int, name: bytes) -> Found | None:
         tables, tree = self._tables, self._tree
@@ -60,11 +68,13 @@ class Operations:
             raise OSError(errno.ENAMETOOLONG, "name too long")
         folder = tree.entry_of(parent)
         entry = tables.find(folder, name)
-        if not tree.is_fresh(entry):
+        if not (tree.is_fresh(entry) or self._readers.may_finish(tables.entry_node[entry])):
             if self._immutable and tree.is_fresh(folder) and self._listings.lacks(parent, name):
                 return None
             if entry := tree.lookup(folder, name):
                 self._bulk_stat.note_wait(entry)
+            else:
+                self._invalidations.note_absent(folder, name)
         return self.found(entry)
 
     def found(self, entry: int) -> Found | None:
@@ -84,7 +94,12 @@ class Operations:
                 if self._versions.follow(node, attrs):
                     return node, attrs, 0
         if not tables.has(node, RETIRED) and tables.entry_node[entry] == node:
-            tree.check(entry)
+            try:
+                if not self._readers.may_finish(node):
+                    tree.check(entry)
+            except OSError as error:  # every read asks this, and one of cached bytes must not fail
+                if error.errno not in TRANSIENT or not tables.open_count(node):
+                    raise
             found = self.found(entry)
             if found and found[0] == node:
                 return found
@@ -105,18 +120,35 @@ class Operations:
         except OSError as error:
             if error.errno == errno.ESTALE:
                 self._replaced_files.note_miss(self._tables.node_entry[node])
+                self._check_if_doubted(node)  # so that the kernel's one retry finds the truth
             raise
 
     def _open(self, node: int, flags: int, caller: Caller) -> int:
-        if flags & os.O_ACCMODE != os.O_RDONLY:
+        handle = READER
+        self._check_if_doubted(node)
+        if flags & (os.O_ACCMODE | os.O_TRUNC):
             handle = self._writing.open(node, flags, caller)
-            self._invalidations.wait_for_node(node)  # or the kernel would cut it to its old size
-            return handle
-        if self._handles.nameless(node):
+        elif self._handles.nameless(node):
             self._editor.count_open(node, 1)
         else:
             self._reading.open(node)
-        return READER
+            try:
+                self._require_admission(node, caller)
+            except BaseException:
+                self.release(node, READER)
+                raise
+        self._invalidations.wait_for_node(node)  # or the kernel would go by the file's old size
+        return handle
+
+    def _check_if_doubted(self, node: int) -> None:
+        if self._tables.has(node, UNSURE) and not self._tables.has(node, RETIRED):
+            self._tree.check(self._tables.node_entry[node])
+
+    def _require_admission(self, node: int, caller: Caller) -> None:
+        """What one user's rights brought into the cache is not thereby another's, nor root's."""
+        if self._tables.has(node, PRIVATE) and self._tables.admitted[node] != caller.uid + 1:
+            self._origin.require_readable(self._tree.path_of(node), caller)
+            self._editor.admit(node, caller.uid)
 
     def release(self, node: int, handle: int, counted: bool = False) -> None:
         """`counted`: a server has already taken a reader's open off the count."""
@@ -131,14 +163,16 @@ class Operations:
         """Asks the origin nothing, so that commands work while it hangs."""
         return new_handle()
 
-    def listing(self, node: int, handle: int, from_start: bool) -> Listing:
+    def listing(self, node: int, handle: int, from_start: bool, caller: Caller) -> Listing:
         """One open folder reads one listing to its end, whatever changes meanwhile."""
         if from_start or handle not in self._open_listings:
-            self._open_listings[handle] = self._listings.get(node)
+            self._open_listings[handle] = self.list_now(node, caller)
         return self._open_listings[handle]
 
-    def list_now(self, node: int) -> Listing:
-        return self._listings.get(node)
+    def list_now(self, node: int, caller: Caller) -> Listing:
+        listing = self._listings.get(node)
+        self._require_admission(node, caller)
+        return listing
 
     def releasedir(self, handle: int) -> None:
         self._open_listings.pop(handle, None)
@@ -186,7 +220,9 @@ class Operations:
         with self._locks.hold(node):
             file = self._handles.reach(node)
             try:
-                names = origin.retrying(lambda: os.listxattr(file.path))
+                names = origin.retrying(
+                    lambda: origin.as_whoever_may(lambda: os.listxattr(file.path), file.user)[0]
+                )
             except OSError as error:
                 if error.errno != errno.EOPNOTSUPP:
                     raise

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import time
 
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
@@ -16,11 +17,17 @@ from cachefs.origin.workers import Task, Workers
 from cachefs.plan.policy import PROBATION_SHARE
 from cachefs.plan.scans import Scans
 from cachefs.state.board import KEEPER_LANE, TrailWriter
-from cachefs.state.columns import DIRTY, RETIRED, Count
+from cachefs.state.columns import DIRTY, RETIRED, UNPROVEN, Count
+from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
 from cachefs.tree.handles import Handles
+from cachefs.tree.readers import Readers
+from cachefs.tree.tree import Tree
+from cachefs.tree.versions import Versions
 
 _MOST_AHEAD_BYTES = 64 << 20
+_MOST_PROVED_AT_OPEN_BYTES = 8 << 20
+_TRUNCATION_POLL_S = 0.002
 
 
 class Reading:
@@ -28,16 +35,21 @@ class Reading:
         self,
         state: MountState,
         origin: Origin,
+        tree: Tree,
+        versions: Versions,
+        readers: Readers,
         fetcher: Fetcher,
         handles: Handles,
         cache: BlockCache,
         space: Space,
+        invalidations: Invalidations,
         workers: Workers,
     ) -> None:
-        self._tables, self._board, self._origin = state.tables, state.board, origin
+        self._tables, self._editor, self._board = state.tables, state.editor, state.board
+        self._origin, self._tree, self._versions, self._readers = origin, tree, versions, readers
         self._fetcher, self._handles, self._workers = fetcher, handles, workers
-        self._cache, self._space = cache, space
-        self._editor = state.editor
+        self._cache, self._space, self._invalidations = cache, space, invalidations
+        self._proving: set[int] = set()
         self._immutable = state.config.ttl_s == math.inf
         self._trail = TrailWriter(state.board, KEEPER_LANE)
         self._scans = Scans(lambda node: state.tables.open_count(node) != 0)
@@ -45,6 +57,8 @@ class Reading:
 
     def open(self, node: int) -> None:
         """Now is when ESTALE is harmless and ENOENT is expected, so now the origin is asked."""
+        if not self._tables.open_count(node):
+            self._readers.forget(node)
         self._editor.count_open(node, 1)
         try:
             if self._tables.has(node, RETIRED):
@@ -57,23 +71,50 @@ class Reading:
             raise
 
     def read(self, node: int, offset: int, size: int) -> bytes:
-        tables = self._tables
-        with contextlib.suppress(Written):
-            if not tables.has(node, DIRTY):
-                return self._read_blocks(node, offset, size)
-        file = self._handles.readable(node)
+        """A short answer is the file's end, but a kernel that is just learning of a new size
+        disregards that, and pads the answer with zeros up to the old one."""
+        versions, data = self._versions, self._read(node, offset, size)
+        while len(data) < size and versions.truncated_until.get(node, 0) > time.monotonic():
+            time.sleep(_TRUNCATION_POLL_S)
+            if versions.truncated_until.get(node, 0) <= time.monotonic():
+                data = self._read(node, offset, size)
+        if len(data) < size and node in versions.shrunk and self._invalidations.is_pending(node):
+            raise changed_at_origin()
+        self._readers.note_read(node, offset, data)
+        return data
+
+    def _read(self, node: int, offset: int, size: int) -> bytes:
+        try:
+            return self._read_blocks(node, offset, size)
+        except Written:
+            return self._read_through(node, offset, size)
+
+    def _read_through(self, node: int, offset: int, size: int) -> bytes:
+        tables, origin = self._tables, self._origin
+        if node in self._versions.rewritten:
+            raise changed_at_origin()
+        self._prove_meanwhile(node)
+        # Where a name is all that a file is known by, a new descriptor might be another file's.
+        file = self._handles.readable(node, of_any_version=origin.traits.numbers_names)
         if file is None:
             file = self._handles.open_by_name(node, os.O_RDONLY)
             self._handles.hold(node, file)
-        return self._origin.retrying(functools.partial(self._origin.read, file, size, offset))
+        data = origin.retrying(functools.partial(origin.read, file, size, offset))
+        if len(data) < min(size, tables.sizes[node] - offset) and not tables.has(node, DIRTY):
+            self._tree.recheck(self._tree.entry_of(node))
+            raise changed_at_origin()  # the kernel asks again, knowing the new size by then
+        return data
 
     def _prepare(self, node: int) -> Count:
         """Returns the tier that serves this open."""
         tables, fetcher = self._tables, self._fetcher
         count = tables.block_count(tables.sizes[node])
         try:
-            if tables.has(node, DIRTY):
+            was_proved = tables.sizes[node] <= _MOST_PROVED_AT_OPEN_BYTES and fetcher.prove(node)
+            if fetcher.is_unsettled(node):
                 raise Written
+            if tables.is_stored(node):
+                return Count.ORIGIN_OPENS if was_proved else Count.SSD_OPENS
             if count == 1:
                 return fetcher.bring_for_open(node)
             if tables.node_stamp[node] and all(fetcher.is_at_hand(node, i) for i in range(count)):
@@ -82,7 +123,7 @@ class Reading:
                 self._handles.hold(node, fetcher.confirm(node))
             return fetcher.likely_tier(node)
         except Written:
-            self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
+            self._open_through(node)
         except OSError as error:
             partly_stored = count > 1 and any(fetcher.is_at_hand(node, i) for i in range(count))
             still_current = not tables.has(node, RETIRED)
@@ -90,10 +131,30 @@ class Reading:
                 raise
         return Count.ORIGIN_OPENS
 
+    def _open_through(self, node: int) -> None:
+        file = self._handles.open_by_name(node, os.O_RDONLY)
+        if not self._tables.has(node, DIRTY):  # those who have it open will read through this too
+            self._tree.recheck(self._tree.entry_of(node))
+            self._tree.entry_of(node)
+        self._handles.hold(node, file)
+        self._prove_meanwhile(node)
+
+    def _prove_meanwhile(self, node: int) -> None:
+        def prove() -> None:
+            with contextlib.suppress(OSError, Written):
+                self._fetcher.prove(node)
+            self._proving.discard(node)
+
+        if self._tables.has(node, UNPROVEN) and node not in self._proving:
+            self._proving.add(node)
+            self._workers.submit([prove], urgent=True)
+
     def _read_blocks(self, node: int, offset: int, size: int) -> bytes:
         tables, parts = self._tables, []
         length, block_bytes = tables.sizes[node], tables.block_bytes
         stop = min(offset + size, length)
+        if self._fetcher.is_unsettled(node):
+            raise Written
         while offset < stop:
             index = offset // block_bytes
             end = min(stop, (index + 1) * block_bytes)

@@ -16,16 +16,19 @@ from dataclasses import dataclass
 
 from cachefs import linux
 from cachefs.attrs import Attrs
-from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
-from cachefs.origin.folder import Descriptor, Origin
-from cachefs.state.columns import DIRTY, Count, Flag
+from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.folder import Origin
+from cachefs.state.columns import DIRTY, PRIVATE, RETIRED, Count, Flag
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
 from cachefs.store.record import Buffer
 from cachefs.tree.echoes import Echoes
 from cachefs.tree.handles import READER, Handles
 from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.namesakes import Namesakes
+from cachefs.tree.readers import Readers
+from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions, grants_the_same
 
 UTIME_NOW, UTIME_OMIT = (0, (1 << 30) - 1), (0, (1 << 30) - 2)
@@ -48,7 +51,10 @@ class Writing:
         self,
         state: MountState,
         origin: Origin,
+        tree: Tree,
         versions: Versions,
+        readers: Readers,
+        namesakes: Namesakes,
         handles: Handles,
         locks: NameLocks,
         echoes: Echoes,
@@ -57,31 +63,47 @@ class Writing:
         self._tables, self._editor, self._board = state.tables, state.editor, state.board
         self._origin, self._versions, self._handles = origin, versions, handles
         self._locks, self._echoes, self._invalidations = locks, echoes, invalidations
+        self._tree, self._readers, self._namesakes = tree, readers, namesakes
+        self._openers: dict[int, int] = {}  # by handle: the process
 
     def note_change(self, node: int) -> None:
         self._board.flags[Flag.MUTATED] = 1
         self._echoes.changed.add(node)
 
+    def is_ours(self, node: int) -> bool:
+        """Whether its latest change was probably made through this mount."""
+        return node in self._echoes.changed
+
+    def require_origin(self) -> None:
+        """Before a change: see that the origin's path still leads where the change would go."""
+        self._origin.root.require_in_place()
+        self._tree.follow_origin()
+
+    def add_writer(self, node: int, file: Descriptor, access: int, caller: Caller) -> int:
+        handle = self._handles.add_writer(node, file, access)
+        self._readers.forget(node)
+        if self._origin.traits.is_fuse:
+            self._openers[handle] = caller.process
+        return handle
+
     def open(self, node: int, flags: int, caller: Caller) -> int:
-        tables, versions, access = self._tables, self._versions, flags & os.O_ACCMODE
+        """An object store overwrites a file only if the open itself truncates it."""
+        access, truncating = flags & os.O_ACCMODE or os.O_RDWR, flags & os.O_TRUNC
+        self.require_origin()
         with self._locks.hold(node):
-            with acting_as(caller):
-                file = self._handles.open_by_name(node, access)
-            attrs = self._origin.attrs(file)
-            with tables.lock:
-                changed = not (tables.has(node, DIRTY) or versions.is_same_version(node, attrs))
-                if changed and not tables.writers[node] and tables.open_count(node):
-                    versions.supersede(node)
-                    raise changed_at_origin()
-                if not changed and tables.inodes[node] != attrs.ino:  # the origin renumbered it
-                    self._editor.update(node, attrs)
-            handle = self._handles.add_writer(node, file, access)
-            if changed:
-                # In place, so that a log to which other machines append can always be opened.
-                with tables.lock:
-                    versions.soil(node)
-                    self._editor.update(node, attrs)
-                self._invalidations.node(node)
+            if truncating:
+                self.note_change(node)
+                self._handles.let_go(node)  # and only while nobody reads it
+            cutting = self._versions.truncating(node) if truncating else contextlib.nullcontext()
+            with cutting, acting_as(caller):
+                file = self._handles.open_by_name(node, access | truncating)
+            seen = self._origin.seen(file, ask_server=True)
+            if not truncating:
+                self._tree.learn(node, seen)
+            handle = self.add_writer(node, file, access, caller)
+            if truncating:
+                self._versions.soil(node)
+                self._editor.update(node, seen.attrs)
         # A late store must not undo a write. The feeder may be waiting for a page's lock, so this
         # cannot be left to the first write, nor done under a lock that a read may need.
         self._invalidations.wait_for_feeder(node)
@@ -101,6 +123,7 @@ class Writing:
                 count = linux.append(file.fd, bytes(data))
             else:
                 count = os.pwrite(file.fd, data, offset)
+        self._versions.truncated_until.pop(node, None)
         self._board.count(Count.WRITTEN_BYTES, count)
         return count
 
@@ -110,11 +133,17 @@ class Writing:
         with self._rewriting(node, handle, caller) as file:
             linux.fallocate(file.fd, mode, offset, length)
 
-    def flush(self, node: int, handle: int) -> None:
-        """A network filesystem reports a failed write at close, so close a copy."""
+    def flush(self, node: int, handle: int, caller: Caller) -> None:
+        """A network filesystem reports a failed write at close, so close a copy.
+
+        An object store takes that for the end of the upload, so not when a forked child exits.
+        """
         if handle != READER and self._tables.has(node, DIRTY):
+            if handle in self._openers and self._openers[handle] != caller.process:
+                return
             file = self._handles.writer(node, handle)
             os.close(os.dup(file.fd))
+            self._doubt_namesakes(node)
 
     def fsync(self, node: int, handle: int, data_only: bool) -> None:
         if handle & os.O_ACCMODE:
@@ -128,6 +157,7 @@ class Writing:
         with self._locks.hold(node):
             self._settle(node, handle)
             self._echoes.closed.add(node)
+            self._openers.pop(handle, None)
             commit()
             self._handles.remove_writer(node, handle)
             self._handles.let_go_if_closed(node)
@@ -135,6 +165,7 @@ class Writing:
     def setattr(self, node: int, handle: int, edit: Edit, caller: Caller) -> None:
         if edit.size is not None:
             self._truncate(node, handle, edit.size, caller)
+            self._doubt_namesakes(node)
         times = edit.atime, edit.mtime
         if edit.mode is None and (edit.uid, edit.gid, *times) == (-1, -1, UTIME_OMIT, UTIME_OMIT):
             return
@@ -156,48 +187,55 @@ class Writing:
 
     @contextlib.contextmanager
     def editing(self, node: int) -> Iterator[Descriptor]:
+        self.require_origin()
         with self._locks.hold(node):
             file = self._handles.reach(node)
             with self.keeping_content(node, file):
                 yield file
+        self._doubt_namesakes(node)
 
     @contextlib.contextmanager
     def keeping_content(self, node: int, file: Descriptor) -> Iterator[None]:
         """Around a change of ours that moves the ctime, not the bytes. Needs the node's lock."""
-        before = self._origin.attrs(file)
+        before = self._origin.seen(file, ask_server=True)
+        self._tree.learn(node, before)
         try:
             yield
         finally:
             self.note_change(node)
             try:
-                after = self._origin.attrs(file)
+                after = self._origin.attrs(file, ask_server=True)
             except OSError:  # a network filesystem may forget a file with its last name
-                after = before._replace(nlink=0)
+                after = before.attrs._replace(nlink=0)
             with self._tables.lock:
-                self._learn(node, before, after)
+                self._learn(node, after)
 
-    def _learn(self, node: int, before: Attrs, after: Attrs) -> None:
-        tables, versions = self._tables, self._versions
+    def _learn(self, node: int, after: Attrs) -> None:
+        tables = self._tables
         known = tables.attrs(node)
-        if stat.S_ISDIR(after.mode):
-            if not grants_the_same(known, after):
+        if not grants_the_same(known, after):
+            if stat.S_ISDIR(after.mode):
                 self._editor.doubt_below(tables.node_entry[node])
-        elif not tables.has(node, DIRTY):
-            changed_outside = known.version != before.version or known.size != after.size
-            if changed_outside and tables.open_count(node) and not tables.writers[node]:
-                versions.supersede(node)
+            if self._origin.may_refuse_us:
+                self._editor.mark(node, PRIVATE)
+        if stat.S_ISREG(after.mode) and not tables.has(node, DIRTY):
+            if tables.has(node, RETIRED) and known.size != after.size:
                 return  # under new attributes, its readers would be given the new bytes
             # The origin decides who may open a file that its owner cannot read.
-            if changed_outside or not after.mode & stat.S_IRUSR:
-                versions.distrust_content(node)
+            if known.size != after.size or not after.mode & stat.S_IRUSR:
+                self._versions.distrust_content(node)
         self._editor.update(node, after)
+
+    def _doubt_namesakes(self, node: int) -> None:
+        if not self._tables.has(node, RETIRED):
+            self._namesakes.doubt(self._namesakes.of(self._tables.node_entry[node]))
 
     def _truncate(self, node: int, handle: int, size: int, caller: Caller) -> None:
         own = not handle & os.O_ACCMODE
         if own:
             handle = self.open(node, os.O_WRONLY, caller)
         try:
-            with self._rewriting(node, handle, caller) as file:
+            with self._rewriting(node, handle, caller) as file, self._versions.truncating(node):
                 os.ftruncate(file.fd, size)
         finally:
             if own:
@@ -227,7 +265,7 @@ class Writing:
         """With its last writer's close a file may be cached again."""
         if self._tables.writers[node] <= 1 and self._tables.has(node, DIRTY):
             try:
-                attrs = self._origin.attrs(self._handles.writer(node, handle))
+                attrs = self._origin.attrs(self._handles.writer(node, handle), ask_server=True)
             except OSError:
                 return  # it stays dirty, and its next check retires it
             self._versions.settle(node, attrs)

@@ -7,22 +7,27 @@ hang, or be swapped in by one user to make a root daemon open another's file. An
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import stat
 import struct
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
 from cachefs import linux
 from cachefs.attrs import Attrs
 from cachefs.config import MountConfig
 from cachefs.errors import AT_ORIGIN
+from cachefs.origin.caller import Caller, RecentUsers, acting_as, acting_uid
+from cachefs.origin.descriptor import Descriptor
 from cachefs.origin.links import Links
+from cachefs.origin.root import Root
 from cachefs.state.board import Board
 from cachefs.state.columns import Count
 from cachefs.state.health import Health
@@ -46,53 +51,35 @@ TRANSIENT = frozenset(
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 _RETRY_DELAYS_S = (0.02, 0.1, 0.5)
-# FUSE, CIFS, SMB2, 9p, FAT and exFAT may number the same file differently tomorrow.
-_UNSTABLE_INODES = {0x65735546, 0xFF534D42, 0xFE534D42, 0x01021997, 0x4D44, 0x2011BAB0}
 _FOREIGN = 1 << 63  # marks the inode numbers of filesystems mounted below the origin
 _LATEST_NS = (1 << 63) - 1
+_PATH_MAX = 4096
+_MOST_REMEMBERED_FOLDERS = 1 << 16
 _FS_IOC_FIEMAP = 0xC020660B
 
 
-class Descriptor:
-    """An open file that closes with its last reference, so no thread can use a recycled number."""
+class Seen(NamedTuple):
+    """What the origin says of a file."""
 
-    __slots__ = ("fd",)
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    @property
-    def path(self) -> bytes:
-        return linux.fd_path(self.fd)
-
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
-    def __enter__(self) -> Descriptor:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.__del__()
-
-    def __del__(self) -> None:
-        try:  # noqa: SIM105 (a hot path)
-            self.close()
-        except OSError:
-            pass  # a writer has had its errors from `flush`
+    attrs: Attrs
+    # Tells apart files that have one inode number, at once or in turn. 0 if the origin cannot.
+    identity: int
+    target: bytes = b""  # of a symlink
+    user: int | None = None  # see `Descriptor`
 
 
 class Origin:
     def __init__(self, config: MountConfig, root_fd: int, board: Board, health: Health) -> None:
-        self._config, self._root, self._board, self._health = config, root_fd, board, health
+        self._board, self._health = board, health
+        self.root = Root(config, root_fd, health)
+        self.traits = self.root.traits
         self._links = Links(config, root_fd) if config.follow_symlinks else None
-        self._root_status, self._magic = os.fstat(root_fd), linux.filesystem_magic(root_fd)
-        self._devices = {self._root_status.st_dev}  # each of its mounts has a number of its own
-        self._stable_inodes = self._magic not in _UNSTABLE_INODES
+        self.may_refuse_us = config.allow_other and not (self.traits.is_local or os.geteuid())
+        self.users = RecentUsers()
         self._failing = False
+        self._revalidated_at: dict[bytes, float] = {}  # by folder
         self._open_beneath = linux.open_beneath
-        self._has_extents = os.major(self._root_status.st_dev) != 0
+        self._has_extents = os.major(os.fstat(root_fd).st_dev) != 0
         try:
             os.close(linux.open_beneath(root_fd, b".", os.O_PATH))
         except OSError:  # an older kernel, or a container that filters the call
@@ -100,57 +87,156 @@ class Origin:
 
     def open(self, path: bytes, flags: int, mode: int = 0, follow: bool = True) -> Descriptor:
         """With O_PATH a symlink itself is opened, unless --follow-symlinks and `follow` hold."""
+        return Descriptor(*self.as_whoever_may(lambda: self._open(path, flags, mode, follow)))
+
+    def require_readable(self, path: bytes, caller: Caller) -> None:
+        """Have the origin judge this caller, and nobody in its place."""
+        with acting_as(caller):
+            os.close(self._open(path, os.O_RDONLY, 0, True))
+
+    def _open(self, path: bytes, flags: int, mode: int, follow: bool) -> int:
         self._board.count(Count.ORIGIN_CALLS)
-        root = self._root
-        if self._links:
-            root, path = self._links.resolve(path, follow)
         if not flags & os.O_PATH:
             flags |= os.O_NONBLOCK  # in case a FIFO has taken the file's place
-        return Descriptor(self._open_beneath(root, path or b".", flags | os.O_NOFOLLOW, mode))
+        root, path = self._links.resolve(path, follow) if self._links else (self.root.fd, path)
+        opener = open_step_by_step if len(path) >= _PATH_MAX else self._open_beneath
+        return opener(root, path or b".", flags | os.O_NOFOLLOW, mode)
 
-    def attrs(self, file: Descriptor) -> Attrs:
-        s = os.fstat(file.fd)
-        times = s.st_atime_ns, s.st_mtime_ns, s.st_ctime_ns
+    def as_whoever_may(
+        self, attempt: Callable[[], T], uid: int | None = None
+    ) -> tuple[T, int | None]:
+        """Where the server takes root for nobody, try the mount's users too. Says who succeeded.
+
+        `uid`: one who is known to be needed.
+        """
+        if not self.may_refuse_us or acting_uid():
+            return attempt(), (acting_uid() or None) if self.may_refuse_us else None
+        try:
+            if uid:
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            return attempt(), None
+        except PermissionError:
+            for user, groups in self.users.likely_first(uid):
+                with contextlib.suppress(PermissionError), acting_as(user, groups):
+                    return attempt(), user.uid
+            raise
+
+    def attrs(self, file: Descriptor, ask_server: bool = False) -> Attrs:
+        """Without `ask_server`, the origin's own cache may answer, which proves nothing."""
+        return self._attrs(linux.statx(file.fd, ask_server))
+
+    def seen(self, file: Descriptor, ask_server: bool = False) -> Seen:
+        return self._seen(file, linux.statx(file.fd, ask_server))
+
+    def _attrs(self, status: linux.Statx) -> Attrs:
+        attrs = Attrs._make(status.fields)
+        times = status.fields[3:6]
         if max(times) > _LATEST_NS or min(times) < -_LATEST_NS:
-            times = tuple(max(-_LATEST_NS, min(t, _LATEST_NS)) for t in times)  # type: ignore
-        ino = s.st_ino if s.st_dev in self._devices else self.inode_number(s.st_dev, s.st_ino)
-        return Attrs(
-            ino, s.st_size, s.st_blocks, *times,
-            s.st_mode, s.st_nlink, s.st_uid, s.st_gid, s.st_rdev & 0xFFFFFFFF,
-        )  # fmt: skip
+            atime, mtime, ctime = (max(-_LATEST_NS, min(t, _LATEST_NS)) for t in times)
+            attrs = attrs._replace(atime_ns=atime, mtime_ns=mtime, ctime_ns=ctime)
+        if status.device not in self.root.devices:
+            attrs = attrs._replace(ino=self.inode_number(status.device, attrs.ino))
+        return attrs
+
+    def _seen(self, file: Descriptor, status: linux.Statx) -> Seen:
+        attrs = self._attrs(status)
+        mark = linux.file_handle(file.fd) or (b"%d" % status.birth_ns if status.birth_ns else b"")
+        target = b""
+        if stat.S_ISLNK(attrs.mode):
+            target = self.as_whoever_may(lambda: os.readlink(b"", dir_fd=file.fd), file.user)[0]
+        return Seen(attrs, (xxh32_intdigest(mark) or 1) if mark else 0, target, file.user)
 
     def inode_number(self, device: int, ino: int) -> int:
         """The origin's own number, made distinct where the origin spans filesystems."""
-        if device in self._devices:
+        if device in self.root.devices:
             return ino
         return xxh3_64_intdigest(struct.pack("QQ", device, ino)) | _FOREIGN
 
     def is_stable(self, ino: int) -> bool:
         """Whether another inode number than `ino` proves that it is another file."""
-        return self._stable_inodes and not ino & _FOREIGN
+        return self.traits.has_stable_inodes and not ino & _FOREIGN
 
     def examine(
-        self, path: bytes, watch: Callable[[Descriptor], bool]
-    ) -> tuple[Attrs | None, bytes]:
-        """What is at `path` (None: nothing), and a symlink's target.
+        self,
+        path: bytes,
+        known: Attrs | None = None,
+        since: float | None = None,
+        watch: Callable[[Descriptor], bool] | None = None,
+    ) -> Seen | None:
+        """What is at `path`, if anything.
 
-        A folder is offered to `watch`; if that starts a watch, the attributes postdate it.
+        The server itself is asked about what is `known`. So it is about the folders on the way, if
+        the answer is a surprise or they were last confirmed before `since`: only then does an NFS
+        client give up the names that it remembers. A folder is offered to `watch`; if that starts
+        a watch, the attributes postdate it.
         """
+        began = time.monotonic()
 
-        def attempt() -> tuple[Attrs | None, bytes]:
+        def look() -> Seen | None:
             try:
                 file = self.open(path, os.O_PATH)
+                status = linux.statx(file.fd, known is not None)
+                if status.is_automount:
+                    file = self.open(path, os.O_PATH | os.O_DIRECTORY)
+                    status = linux.statx(file.fd, known is not None)
+                if stat.S_ISDIR(status.fields[6]):
+                    if known:
+                        self._note_revalidated(path, began)
+                    if watch and watch(file):
+                        status = linux.statx(file.fd)
+                return self._seen(file, status)
             except OSError as error:
                 if error.errno in ABSENT:
-                    return None, b""
+                    return None
                 raise
-            with file:
-                attrs = self.attrs(file)
-                if stat.S_ISDIR(attrs.mode) and watch(file):
-                    attrs = self.attrs(file)
-                return attrs, os.readlink(b"", dir_fd=file.fd) if stat.S_ISLNK(attrs.mode) else b""
+
+        def attempt() -> Seen | None:
+            if since is not None:
+                self._revalidate_above(path, since)
+            try:
+                seen = look()
+            except OSError as error:
+                if error.errno != errno.ESTALE or not self._revalidate_above(path, began):
+                    raise
+                return look()
+            is_surprise = known and not (
+                seen and seen.attrs.version == known.version and seen.attrs.nlink == known.nlink
+            )
+            if is_surprise and since is None and self._revalidate_above(path, began):
+                return look()
+            return seen
 
         return self.retrying(attempt)
+
+    def _revalidate_above(self, path: bytes, since: float) -> bool:
+        """Returns whether there was anything to do."""
+        if self.traits.is_local or not path:
+            return False
+        names, asked_at = path.split(b"/"), time.monotonic()
+        folders = (b"/".join(names[:depth]) for depth in range(len(names)))
+        due = [folder for folder in folders if self._revalidated_at.get(folder, 0) < since]
+        for folder in due:
+            try:
+                with self.open(folder, os.O_PATH) as opened:
+                    linux.statx(opened.fd, ask_server=True)
+            except OSError as error:
+                if error.errno not in ABSENT:
+                    raise
+            self._note_revalidated(folder, asked_at)
+        return bool(due)
+
+    def _note_revalidated(self, folder: bytes, at: float) -> None:
+        if len(self._revalidated_at) > _MOST_REMEMBERED_FOLDERS:
+            self._revalidated_at = {}
+        self._revalidated_at[folder] = at
+
+    def reread(self, file: Descriptor, size: int, offset: int) -> bytes:
+        """As `read`, but not from pages that this machine has kept of an earlier version."""
+        if not self.traits.is_local:
+            start = offset - offset % mmap.PAGESIZE
+            os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
+            os.posix_fadvise(file.fd, start, size + 2 * mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
+        return self.read(file, size, offset)
 
     def read(self, file: Descriptor, size: int, offset: int) -> bytes:
         """Fewer than `size` bytes only at the end of the file."""
@@ -162,6 +248,31 @@ class Origin:
             data += more
         self._board.count(Count.ORIGIN_BYTES, len(data))
         return data
+
+    def read_exactly(self, file: Descriptor, size: int, offset: int, is_last: bool) -> bytes:
+        """As `read`, but of another length than `size` if the file is not as long as it is said.
+
+        rclone opens a new file under the old one's attributes. The kernel then cuts it to the old
+        size, or pads it with zeros, unless the read goes past its cache.
+        """
+        if not self.traits.numbers_names:
+            return self.read(file, size, offset)
+        if is_last:
+            return self._read_past_the_cache(file, size + 1, offset)
+        data = self.read(file, size, offset)
+        is_padded = data.endswith(bytes(8)) and not self._read_past_the_cache(
+            file, 1, offset + size
+        )
+        return b"" if is_padded else data
+
+    def _read_past_the_cache(self, file: Descriptor, size: int, offset: int) -> bytes:
+        # Not given to `open`, from where the server might pass it on to a disk that is strict.
+        flags = fcntl.fcntl(file.fd, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(file.fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        try:
+            return self.read(file, size, offset)
+        finally:
+            fcntl.fcntl(file.fd, fcntl.F_SETFL, flags)
 
     def position_on_disk(self, path: bytes) -> int | None:
         """Where the file's first extent lies, if the filesystem tells."""
@@ -177,7 +288,7 @@ class Origin:
         return struct.unpack_from("Q", request, 40)[0] or None
 
     def statfs(self) -> os.statvfs_result:
-        return self.retrying(lambda: os.fstatvfs(self._root))
+        return self.retrying(lambda: os.fstatvfs(self.root.fd))
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Run a call that may safely be repeated, a bounded number of times.
@@ -198,7 +309,7 @@ class Origin:
                     self._failing = True
                     self._health.note_origin(error)
                     raise
-                if not self.reconnect():
+                if not self.root.follow():
                     time.sleep(delay_s)
             else:
                 if self._failing:
@@ -206,35 +317,9 @@ class Origin:
                     self._health.note_origin(None)
                 return result
 
-    def reconnect(self) -> bool:
-        """Move to the origin's new mount, if any.
-
-        An empty folder, or one of another kind of filesystem, is what a share leaves when away.
-        """
-        if self._config.origin == self._config.mountpoint:
-            return False  # the path leads into our own mount now
-        try:
-            with Descriptor(os.open(self._config.origin, os.O_RDONLY | os.O_DIRECTORY)) as root:
-                status = os.fstat(root.fd)
-                if os.path.samestat(status, self._root_status):
-                    return False
-                if linux.filesystem_magic(root.fd) != self._magic or is_empty(root.fd):
-                    return False
-                self._devices.add(status.st_dev)
-                os.dup2(root.fd, self._root, inheritable=False)
-        except OSError:
-            return False
-        self._root_status = status
-        return True
-
-
-def is_empty(folder_fd: int) -> bool:
-    with os.scandir(folder_fd) as listing:
-        return next(listing, None) is None
-
 
 def open_step_by_step(folder_fd: int, path: bytes, flags: int, mode: int = 0) -> int:
-    """What `linux.open_beneath` does, for kernels without it."""
+    """What `linux.open_beneath` does, for kernels without it and paths too long for it."""
     *folders, name = path.split(b"/")
     for step in folders:
         folder = Descriptor(

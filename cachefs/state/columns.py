@@ -19,7 +19,7 @@ ENTRIES, NODES, BLOCKS, TEXT, FIXED = range(5)
 # Bits of `node_flags`.
 RETIRED = 1  # no name leads here any more; open files still may
 DIRTY = 2  # written through the mount and still open: only the origin knows its bytes
-RACY = 4  # fetched so soon after a change that a coarse timestamp could hide another
+RACY = 4  # its timestamps may hide a change, so its content is served only until the next check
 NO_XATTRS = 8
 HELD = 16  # the keeper holds a descriptor of the origin's file until the last close
 UNSURE = 32  # known to be out of date, so not to be trusted after a remount even with --ttl inf
@@ -27,7 +27,7 @@ UNPROVEN = 64  # its stored bytes are set aside until they have been compared wi
 PRIVATE = 128  # the origin may refuse the daemon itself, so it must judge each user who opens it
 
 BARS_LOOKUP = RETIRED | DIRTY  # with any of these, only the keeper may say what the node is
-BARS_OPEN = RETIRED | DIRTY  # or open it, or feed its pages
+BARS_OPEN = RETIRED | DIRTY | UNSURE | UNPROVEN  # or open it, or feed its pages
 BARS_READ = UNPROVEN  # or answer a read of it
 
 # Values of `fed`: the keeper asks, the feeder does it, and a server sees an open, then more.
@@ -106,6 +106,7 @@ TABLES = (
     Declared("entry_node", "I", ENTRIES, lasting=True),
     Declared("entry_pinned", "I", ENTRIES, lasting=True),  # 1: by the owner; else 2 + a uid
     Declared("fresh_until", "d", ENTRIES),  # on the monotonic clock
+    Declared("checked_at", "d", ENTRIES),  # when the origin was asked; 0: not in this mount
     # Nodes
     Declared("node_attrs", "B", NODES, width=ATTRS.size, lasting=True),
     Declared("node_entry", "I", NODES, lasting=True),  # one of its names
@@ -114,6 +115,7 @@ TABLES = (
     Declared("node_data", "I", NODES, lasting=True),  # its first block, or a link's target
     Declared("stored_blocks", "I", NODES),  # how many of its blocks the store has
     Declared("writers", "H", NODES),
+    Declared("identity", "I", NODES),  # see `Seen`; 0: not known in this mount
     Declared("admitted", "I", NODES),  # if PRIVATE: 1 + the last uid that the origin let read it
     Declared("opens", "H", NODES, Writer.LANE),  # only the sum over lanes means anything
     Declared("fed", "B", NODES, Writer.KEEPER | Writer.FEEDER | Writer.SERVER),

@@ -26,11 +26,13 @@ from cachefs.state.columns import (
     HELD,
     NO_XATTRS,
     NODES,
+    PRIVATE,
     RACY,
     RETIRED,
     ROOT,
     TABLES,
     TEXT,
+    UNPROVEN,
     UNSURE,
 )
 from cachefs.state.index import Index
@@ -166,8 +168,9 @@ class Editor:
             np.asarray(self._columns.entry_pinned)[entries] = pinned
             self.revision += 1
 
-    def trust(self, entry: int, until: float) -> None:
+    def trust(self, entry: int, checked_at: float, until: float) -> None:
         with self._lock:
+            self._columns.checked_at[entry] = checked_at
             self.unmark(self._columns.entry_node[entry], UNSURE)
             self._columns.fresh_until[entry] = until
 
@@ -201,7 +204,7 @@ class Editor:
             return node
 
     def update(self, node: int, attrs: Attrs) -> None:
-        """New attributes for the same node. Its content must have been dropped, or be unchanged."""
+        """New attributes. Content that may differ must have been dropped or set aside."""
         fresh_until = self._columns.fresh_until
         with self._lock:
             entry = self._columns.node_entry[node]
@@ -209,6 +212,7 @@ class Editor:
             fence()
             self._set_attrs(node, attrs)
             self.unmark(node, NO_XATTRS)
+            self._columns.admitted[node] = 0
             fresh_until[entry] = math.nextafter(until, 0)  # a racing reader sees it move
             self.revision += 1
 
@@ -216,6 +220,15 @@ class Editor:
         with self._lock:
             self._columns.node_entry[node] = entry
             self.revision += 1
+
+    def set_identity(self, node: int, identity: int) -> None:
+        self._columns.identity[node] = identity
+
+    def admit(self, node: int, uid: int) -> None:
+        """The origin lets this user read the file, and may refuse others despite its mode."""
+        with self._lock:
+            self._columns.admitted[node] = (uid + 1) & 0xFFFFFFFF
+            self.mark(node, PRIVATE)
 
     def mark(self, node: int, flags: int) -> None:
         with self._lock:
@@ -276,7 +289,7 @@ class Editor:
         with self._lock:
             self.revision += bool(self._columns.node_stamp[node])
             self._columns.node_stamp[node] = self._columns.fed[node] = 0
-            self.unmark(node, RACY)
+            self.unmark(node, RACY | UNPROVEN)
 
     def place(self, segment: int, records: Iterable[tuple[int, int, int]]) -> None:
         """Blocks that were not stored now are. Each record is a row, an offset and a length."""

@@ -1,17 +1,17 @@
 """Asks for the kernel to forget a name or a node.
 
 A notification can block behind a request that the keeper has yet to answer, so the keeper never
-sends one. It counts up in shared memory, which cannot block, fill or be lost in a crash, and the
-direct engine's notifier follows. The fusepy engine lets the kernel keep nothing instead.
+sends one. It counts up in shared memory, which cannot block, fill or be lost in a crash, and a
+process that answers no requests follows.
 """
 
 from __future__ import annotations
 
 import time
+from collections import deque
 
 import numpy as np
 
-from cachefs.state.board import FEEDER_LANE
 from cachefs.state.columns import ENTRIES, NODES, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.ordering import fence
@@ -20,6 +20,7 @@ from cachefs.state.tables import Tables
 SHORT_TIMEOUT_S = 1.0  # for names that are absent
 
 _PATIENCE_S = 10.0
+_MOST_ABSENT = 4096
 
 
 def unsent(tables: Tables, kind: int) -> list[int]:
@@ -37,26 +38,36 @@ def unsent(tables: Tables, kind: int) -> list[int]:
 class Invalidations:
     def __init__(self, state: MountState) -> None:
         self._tables, self._editor, self._board = state.tables, state.editor, state.board
-        self._has_notifier = FEEDER_LANE in state.roles
+        self._absent: deque[tuple[float, int, bytes]] = deque(maxlen=_MOST_ABSENT)
 
     def entry(self, entries: np.ndarray | int) -> None:
         self._editor.ask_to_forget(ENTRIES, entries)
         self._board.invalidation_bell.ring()
 
-    def node(self, node: int) -> None:
+    def node(self, node: np.ndarray | int) -> None:
         """Its attributes and its pages."""
         self._editor.ask_to_forget(NODES, node)
         self._board.invalidation_bell.ring()
 
+    def note_absent(self, folder: int, name: bytes) -> None:
+        """The kernel is about to be told so, and will remember it for a moment."""
+        self._absent.append((time.monotonic() + SHORT_TIMEOUT_S, folder, name))
+
     def wait_until_sent(self) -> None:
+        """For a command, after which the kernel must hold nothing outdated, not even an absence."""
+        absent = {
+            (folder, name) for until, folder, name in list(self._absent) if until > time.monotonic()
+        }
+        if absent:
+            self.entry(np.array([self._editor.ensure_entry(*place) for place in absent]))
         deadline = time.monotonic() + _PATIENCE_S
-        while self._has_notifier and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
             if not unsent(self._tables, ENTRIES) and not unsent(self._tables, NODES):
                 return
             time.sleep(0.002)
 
     def is_pending(self, node: int) -> bool:
-        return self._has_notifier and self._tables.node_asked[node] != self._tables.node_sent[node]
+        return self._tables.node_asked[node] != self._tables.node_sent[node]
 
     def wait_for_node(self, node: int) -> None:
         """Not for a request during which the kernel locks the node's pages."""

@@ -1,8 +1,9 @@
 """The tree as the daemon knows it: entries, nodes and blocks, in shared memory.
 
 - An *entry* is a name in a folder. Plans and pins are made of entries.
-- A *node* is one version of one file, and is the id that the kernel holds. When a file changes
-  outside the mount its entry moves to a new node, so the kernel keeps the versions' pages apart.
+- A *node* is one file or folder, and is the id that the kernel holds. It lasts through changes in
+  place, and retires when its name is given to another file. Its *stamp* names the content that is
+  stored for it, and changes when that is dropped.
 - A *block* is up to `block_bytes` of a node's content, and its place in the store.
 
 This is the side that reads, in any process and without a lock. Each column of `columns.TABLES` is
@@ -14,6 +15,7 @@ from __future__ import annotations
 import enum
 import os
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +23,17 @@ from xxhash import xxh32_intdigest
 
 from cachefs.attrs import ATTRS, Attrs
 from cachefs.errors import changed_at_origin
-from cachefs.state.columns import BARS_OPEN, BLOCKS, ENTRIES, NODES, ROOT, TABLES, TEXT, Writer
+from cachefs.state.columns import (
+    BARS_LOOKUP,
+    BARS_OPEN,
+    BLOCKS,
+    ENTRIES,
+    NODES,
+    ROOT,
+    TABLES,
+    TEXT,
+    Writer,
+)
 from cachefs.state.lock import BriefLock
 from cachefs.state.memory import Column, allocate
 
@@ -136,6 +148,13 @@ class Tables:
         """For how much longer each may be trusted."""
         return np.asarray(self.fresh_until)[entries] - time.monotonic()
 
+    def are_expiring(self, entries: np.ndarray, within_s: float) -> np.ndarray:
+        """Whether trust ends within that time, and less than half of it is left."""
+        until, checked_at = (np.asarray(c)[entries] for c in (self.fresh_until, self.checked_at))
+        return until - time.monotonic() < np.minimum((until - checked_at) / 2, within_s) * (
+            until > 0
+        )
+
     # Nodes
 
     def attrs(self, node: int) -> Attrs:
@@ -155,11 +174,13 @@ class Tables:
     def link_target(self, node: int) -> bytes:
         return self.text_at(self.node_data[node])
 
-    def newest_with_inode(self, ino: int) -> int:
+    def with_inode(self, ino: int) -> Iterator[int]:
+        """The nodes that have this inode number, newest first."""
         node = self.inode_heads[(ino ^ ino >> 32) & self.inode_mask[0]]
-        while node and self.inodes[node] != ino:
+        while node:
+            if self.inodes[node] == ino:
+                yield node
             node = self.inode_links[node]
-        return node
 
     def open_count(self, node: int) -> int:
         return sum(lane[node] for lane in self.opens) & 0xFFFF
@@ -195,10 +216,12 @@ class Tables:
         return bool(whole and self.node_stamp[node] and not self.node_flags[node] & BARS_OPEN)
 
     def how_stored(self, nodes: np.ndarray | slice) -> np.ndarray:
-        """For each node, a `Stored`. Only what a new open could be served from counts."""
-        usable = (np.asarray(self.node_stamp)[nodes] != 0) & ~self.have(nodes, BARS_OPEN)
+        """For each node, a `Stored`. What must be checked before use is at most PART."""
+        usable = (np.asarray(self.node_stamp)[nodes] != 0) & ~self.have(nodes, BARS_LOOKUP)
         blocks = np.asarray(self.stored_blocks)[nodes].astype(np.int64) * usable
         first = np.asarray(self.node_data)[nodes] * (blocks != 0)
         whole = usable & (blocks * self.block_bytes >= np.asarray(self.sizes)[nodes])
-        conditions = [whole, np.asarray(self.block_segment)[first] != 0, blocks != 0]
+        ready = ~self.have(nodes, BARS_OPEN)
+        start = np.asarray(self.block_segment)[first] != 0
+        conditions = [ready & whole, ready & start, whole | (blocks != 0)]
         return np.select(conditions, [Stored.WHOLE, Stored.START, Stored.PART], Stored.NOTHING)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 
 # How long a busy machine may take to report our own change through inotify. Another's change in
-# that time still shows by its timestamps, whereas ours taken for another's would fail its readers.
+# that time still shows by its timestamps, whereas ours taken for another's would cost a comparison.
 _ECHO_S = 5.0
 _MOST_NODES = 4096
 
 
 class RecentNodes:
-    def __init__(self) -> None:
+    def __init__(self, for_s: float) -> None:
+        self._for_s = for_s
         self._lock = threading.Lock()
         self._noted_at: dict[int, float] = {}  # oldest first
 
@@ -24,9 +26,9 @@ class RecentNodes:
                 del self._noted_at[next(iter(self._noted_at))]
 
     def __contains__(self, node: int) -> bool:
-        return time.monotonic() - self._noted_at.get(node, 0) < _ECHO_S
+        return time.monotonic() - self._noted_at.get(node, -math.inf) < self._for_s
 
 
 class Echoes:
     def __init__(self) -> None:
-        self.changed, self.closed = RecentNodes(), RecentNodes()
+        self.changed, self.closed = RecentNodes(_ECHO_S), RecentNodes(_ECHO_S)

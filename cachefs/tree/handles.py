@@ -15,8 +15,9 @@ from collections.abc import Container
 
 from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
-from cachefs.origin.folder import ABSENT, Descriptor, Origin
-from cachefs.state.columns import DIRTY, HELD, RETIRED
+from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.folder import ABSENT, Origin
+from cachefs.state.columns import DIRTY, HELD, PRIVATE, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions
@@ -81,12 +82,13 @@ class Handles:
             return self._writers.setdefault(node, {}).setdefault(handle, file)
 
     def hold(self, node: int, file: Descriptor, must: bool = False) -> None:
-        if must or len(self._held) < self._most_held:
+        if must or node in self._held or len(self._held) < self._most_held:
             with self._tables.lock:
-                self._held.setdefault(node, file)
+                last, self._held[node] = self._held.get(node), file
                 if must:
                     self._irreplaceable.add(node)
                 self._editor.mark(node, HELD)
+            del last  # closes it, outside the lock
             self.let_go_if_closed(node)
 
     def let_go(self, node: int) -> None:
@@ -102,11 +104,18 @@ class Handles:
         if not self._tables.open_count(node):
             self.let_go(node)
 
-    def readable(self, node: int) -> Descriptor | None:
+    def readable(self, node: int, of_any_version: bool = False) -> Descriptor | None:
+        """One that was opened before a change may go on showing what its cache has kept."""
         for handle, file in list(self._writers.get(node, {}).items()):
-            if handle & os.O_ACCMODE == os.O_RDWR:
+            if handle & os.O_ACCMODE == os.O_RDWR and self._tables.has(node, DIRTY | RETIRED):
                 return file
-        return self._held.get(node)
+        held = self._held.get(node)
+        is_all_we_have = node in self._irreplaceable or self._tables.has(node, DIRTY | RETIRED)
+        if held and (
+            of_any_version or is_all_we_have or held.version == self._tables.attrs(node).version
+        ):
+            return held
+        return None
 
     def reach(self, node: int) -> Descriptor:
         """A descriptor of any kind for the node's file, even if it has lost its name."""
@@ -126,12 +135,14 @@ class Handles:
         origin, path = self._origin, self._tree.path_of(node)
         try:
             file = origin.retrying(lambda: origin.open(path, flags))
-            known, attrs = self._tables.attrs(node), origin.attrs(file)
+            seen = origin.seen(file)
             # No version vouches for a file whose writers' descriptors died with a keeper.
             is_orphan = self._tables.writers[node] and node not in self._writers
-            if self._versions.is_same_file(known, attrs) and (
-                known.ino == attrs.ino or not is_orphan
-            ):
+            is_renumbered = self._tables.inodes[node] != seen.attrs.ino
+            if not (self._versions.is_replaced(node, seen) or (is_orphan and is_renumbered)):
+                file.version = self._tables.attrs(node).version
+                if file.user is not None:
+                    self._editor.mark(node, PRIVATE)
                 return file
         except OSError as error:
             if error.errno not in ABSENT:

@@ -21,7 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cachefs import linux
-from cachefs.origin.folder import Descriptor
+from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.folder import Origin
 from cachefs.state.columns import ENTRIES, ROOT, UNSURE, Flag
 from cachefs.state.health import Health
 from cachefs.state.invalidations import Invalidations
@@ -45,7 +46,6 @@ class Report(NamedTuple):
 
     at: float  # an answer that was on its way by then may predate the events
     suspects: set[int]  # entries
-    unseen: list[tuple[int, int]]  # entries and nodes whose bytes may have changed with no sign
 
 
 class Inotify:
@@ -54,6 +54,7 @@ class Inotify:
     def __init__(
         self,
         state: MountState,
+        origin: Origin,
         versions: Versions,
         listings: ListingStore,
         locks: NameLocks,
@@ -65,6 +66,7 @@ class Inotify:
         self._tables, self._editor = state.tables, state.editor
         self._versions, self._listings, self._locks = versions, listings, locks
         self._echoes, self._invalidations, self._health = echoes, invalidations, health
+        self._numbers_names = origin.traits.numbers_names
         # Links can lead several entries to one folder, which has one watch.
         self._aliases: dict[int, set[int]] = {}
         self._taking = threading.Lock()
@@ -114,14 +116,13 @@ class Inotify:
             events, overflowed = self._parse(os.read(self._fd, size))
             with self._tables.lock:
                 if overflowed:
-                    self._doubt_everything()
+                    self.doubt_everything()
                 suspects: set[int] = set()
                 for (folder, name), mask in events.items():
                     suspects |= self._suspects(folder, name, mask)
                 for entry in suspects:
                     self._editor.doubt(entry)
-                unseen = [found for item in events.items() if (found := self._unseen(*item))]
-        self.reports.put(Report(time.monotonic(), suspects, unseen))
+        self.reports.put(Report(time.monotonic(), suspects))
 
     def _parse(self, data: bytes) -> tuple[dict[tuple[int, bytes], int], bool]:
         """What happened to each name of each folder, and whether events were lost."""
@@ -152,26 +153,26 @@ class Inotify:
         if mask & _NAMES and tables.entry_node[folder]:
             suspects.add(folder)
             self._listings.forget(tables.path(folder))
-        if mask & _MODIFY and node and node not in self._echoes.changed:
-            # A long write moves the timestamps as it begins, and reports as it ends.
-            self._versions.outdate(node)
+        if stat.S_ISREG(tables.modes[node]) and node not in self._echoes.changed:
+            self._judge_content(entry, node, mask)
         return suspects
 
-    def _unseen(self, place: tuple[int, bytes], mask: int) -> tuple[int, int] | None:
-        """The entry and node of a file that this event may have changed with no other sign.
+    def _judge_content(self, entry: int, node: int, mask: int) -> None:
+        """Some changes leave a file's attributes as they were.
 
-        Stores to a mapping move the timestamps only at first, and report nothing but the close.
-        Without stable inodes, a file can take the name of another with the same size and times.
+        A long write moves the timestamps as it begins, and reports as it ends. Stores to a mapping
+        move them only at first, and report nothing but the close. And where inode numbers go by
+        name, a file can take the place of another with the same size and times.
         """
-        tables = self._tables
-        node = tables.entry_node[entry := tables.find(*place)]
-        if mask & _MODIFY or not stat.S_ISREG(tables.modes[node]):
-            return None
-        closed = mask & _CLOSE_WRITE and node not in self._echoes.closed
-        return (entry, node) if closed or mask & _ARRIVED else None
+        if mask & _ARRIVED and self._numbers_names and not self._tables.writers[node]:
+            self._versions.supersede(node, is_rewritten=True)
+        elif mask & _MODIFY or (mask & _CLOSE_WRITE and node not in self._echoes.closed):
+            self._versions.suspect(node)
+        elif mask == _ATTRIB:
+            self._versions.vouch(entry)
 
-    def _doubt_everything(self) -> None:
-        """Events were lost. Each name is checked at its next use, which the kernel must report."""
+    def doubt_everything(self) -> None:
+        """Each name is checked at its next use, which the kernel must report."""
         known = self._tables.used(self._tables.entry_node, ENTRIES) != 0
         self._editor.doubt_below(ROOT)
         self._invalidations.node(ROOT)

@@ -19,6 +19,7 @@ from xxhash import xxh3_128_digest, xxh32_intdigest
 
 from cachefs.errors import changed_at_origin
 from cachefs.state.mount import MountState
+from cachefs.tree.namesakes import folded
 from cachefs.tree.saved import LISTING_PREFIX, Saved
 
 RECORD = struct.Struct("<QQII")
@@ -94,7 +95,7 @@ class ListingStore:
             self.revision += 1
 
     def lacks(self, path: bytes, version: tuple[int, ...], name: bytes) -> bool:
-        """Whether a listing of this version proves that the folder has no such name."""
+        """Whether a listing of this version proves that no name is spelt anything like it."""
         key = self._key(path)
         known = self._hashes.get(key)
         if known is None or known[0] != version:
@@ -105,7 +106,7 @@ class ListingStore:
                     if listing is None or listing.version != version:
                         return False
                     known = self._hash_names(key, listing)
-        hashes, digest = known[1], xxh32_intdigest(name)
+        hashes, digest = known[1], xxh32_intdigest(folded(name))
         place = bisect.bisect_left(hashes, digest)
         return place == len(hashes) or hashes[place] != digest
 
@@ -116,7 +117,7 @@ class ListingStore:
                     del self.unsaved[key]
 
     def _hash_names(self, key: bytes, listing: Listing) -> tuple[tuple[int, ...], array.array[int]]:
-        hashes = np.fromiter((xxh32_intdigest(name) for name, _, _ in listing), np.uint32)
+        hashes = np.fromiter((xxh32_intdigest(folded(name)) for name, _, _ in listing), np.uint32)
         known = listing.version, array.array("I", np.sort(hashes).tobytes())
         with self._lock:
             if self._kept.get(key) is listing:  # else it may have been forgotten meanwhile

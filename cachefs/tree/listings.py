@@ -52,12 +52,14 @@ class Listings:
         self._invalidations = invalidations
         self._ttl_s, self._follows_links = state.config.ttl_s, state.config.follow_symlinks
         self._trusted_since: dict[int, float] = {}  # by node
+        self._due_since: dict[int, float] = {}  # by entry: to be checked, whatever the ttl
 
     def get(self, node: int) -> Listing:
         tree = self._tree
         entry = tree.entry_of(node)
         recent = time.monotonic() - min(_RECHECK_S, self._ttl_s)
-        if tree.check(entry, None if self._ttl_s == math.inf else recent) != node:
+        since = self._due_since.pop(entry, None if self._ttl_s == math.inf else recent)
+        if tree.check(entry, since) != node:
             raise changed_at_origin()
         with self._locks.hold(node):
             if (listing := self.cached(node)) and not self._has_expired(node):
@@ -88,9 +90,11 @@ class Listings:
         for folder in self._folders_among(self._tables.below([entry])):
             self.forget(folder)
 
-    def forget_unproven(self, entries: np.ndarray) -> None:
-        """Have those of these folders listed afresh whose timestamps prove nothing."""
+    def expire(self, entries: np.ndarray) -> None:
+        """Have the next listing of each folder among these be what the origin shows then."""
+        now = time.monotonic()
         for folder in self._folders_among(entries):
+            self._due_since[folder] = now
             if self._may_hide_changes(self._tables.entry_node[folder]):
                 self.forget(folder)
 
@@ -123,7 +127,7 @@ class Listings:
         attrs, path = self._tables.attrs(node), self._tree.path_of(node)
         settled, header = not settling_s(attrs), VERSION.pack(*self._version(attrs))
         try:
-            listing = Listing(self._origin.retrying(lambda: self._encode(path, header)))
+            listing = Listing(self._origin.retrying(lambda: self._encode(node, path, header)))
         except OSError as error:
             raise changed_at_origin(errno.ENOENT) if error.errno in ABSENT else error from None
         with self._tables.lock:
@@ -135,12 +139,15 @@ class Listings:
                 self._store.forget(path)  # it has expired, and must not pass for this one
         return listing
 
-    def _encode(self, path: bytes, header: bytes) -> bytes:
+    def _encode(self, node: int, path: bytes, header: bytes) -> bytes:
         """A million names take 50 MB, so no second copy is ever held."""
         origin, value, digest, end = self._origin, io.BytesIO(), xxh3_64(), 0
         with origin.open(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
-            chunks = deque(iter(lambda: linux.getdents(folder.fd), b""))
-            device = os.fstat(folder.fd).st_dev
+            records = iter(lambda: linux.getdents(folder.fd), b"")
+            chunks, _ = origin.as_whoever_may(lambda: deque(records), folder.user)
+            device = linux.cached_inode(folder.fd)[0]
+            if folder.user is not None:
+                self._editor.admit(node, folder.user)
         for chunk in chunks:
             digest.update(chunk)
         tag = digest.intdigest() >> OFFSET_BITS + 1 << OFFSET_BITS

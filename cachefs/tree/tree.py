@@ -5,14 +5,16 @@ Any keeper thread may call.
 
 from __future__ import annotations
 
+import stat
 import time
 
 from cachefs.errors import changed_at_origin
-from cachefs.origin.folder import Origin
+from cachefs.origin.folder import Origin, Seen
 from cachefs.state.columns import BARS_LOOKUP, RETIRED, ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.inotify import Inotify
 from cachefs.tree.name_locks import NameLocks
+from cachefs.tree.readers import Readers
 from cachefs.tree.versions import Versions
 
 LONGEST_NAME_BYTES = 255
@@ -29,18 +31,20 @@ class Tree:
         versions: Versions,
         locks: NameLocks,
         inotify: Inotify,
+        readers: Readers,
     ) -> None:
         self._tables, self._editor, self._origin = state.tables, state.editor, origin
         self._versions, self._locks, self._inotify = versions, locks, inotify
-        self._ttl_s = state.config.ttl_s
+        self._readers, self._ttl_s = readers, state.config.ttl_s
+        self._moves_seen = origin.root.moves
 
     def is_fresh(self, entry: int, since: float | None = None) -> bool:
-        """Checked within the ttl, or at or after the moment `since`."""
+        """Still trusted, or checked at or after the moment `since`."""
         tables = self._tables
         node, until = tables.entry_node[entry], tables.fresh_until[entry]
         if not node or not until or tables.has(node, BARS_LOOKUP):
             return False
-        return until > time.monotonic() if since is None else until - self._ttl_s >= since
+        return until > time.monotonic() if since is None else tables.checked_at[entry] >= since
 
     def check(self, entry: int, since: float | None = None) -> int:
         """The entry's node, or 0 if the name is gone; from the origin unless it `is_fresh`."""
@@ -65,24 +69,49 @@ class Tree:
                 with tables.lock:
                     current = entry if entry == ROOT else tables.find(folder, name)
                 if tables.entry_node[current] == node:
-                    return current if self.is_fresh(current, since) else self.examine(folder, name)
+                    is_fresh = self.is_fresh(current, since)
+                    return current if is_fresh else self.examine(folder, name, node, since)
 
-    def examine(self, folder: int, name: bytes) -> int:
+    def examine(self, folder: int, name: bytes, node: int = 0, since: float | None = None) -> int:
         """Ask the origin about a name whose lock the caller holds. Returns as `lookup` does."""
+        self.follow_origin()
         tables, asked_at = self._tables, time.monotonic()
 
         def entry() -> int:
             return self._editor.ensure_entry(folder, name) if name else ROOT
 
-        attrs, target = self._origin.examine(
-            tables.path(folder, name) if name else b"",
+        path = tables.path(folder, name) if name else b""
+        seen = self._origin.examine(
+            path,
+            tables.attrs(node) if node else None,
+            since if self._ttl_s else asked_at,
             lambda opened: self._inotify.watch(entry(), opened),
         )
-        if attrs and abs(time.time_ns() - attrs.ctime_ns) < _RECENT_NS:
-            self._inotify.take_queued()  # or the write that made this version would outdate it
+        if seen:
+            is_recent = abs(time.time_ns() - seen.attrs.ctime_ns) < _RECENT_NS
+            if is_recent or self._origin.traits.numbers_names:
+                self._inotify.take_queued()  # or the change that made this would outdate it
+            self._readers.protect(node, path, seen)
         with tables.lock:
-            found = entry() if attrs or not name else tables.find(folder, name)
-            return found if found and self._versions.observe(found, attrs, asked_at, target) else 0
+            found = entry() if seen or not name else tables.find(folder, name)
+            return found if found and self._versions.observe(found, seen, asked_at) else 0
+
+    def follow_origin(self, now: bool = False) -> None:
+        """If the origin's path has come to lead to another folder, trust nothing any longer."""
+        root = self._origin.root
+        root.follow() if now else root.follow_when_due()
+        if self._moves_seen != root.moves:
+            self._moves_seen = root.moves
+            self._inotify.doubt_everything()
+
+    def learn(self, node: int, seen: Seen) -> None:
+        """A descriptor of its file shows this. Needs the node's lock. ESTALE if it retires."""
+        tables = self._tables
+        if stat.S_ISREG(seen.attrs.mode) and not tables.has(node, RETIRED):
+            self._readers.protect(node, self.path_of(node), seen)
+            if tables.has(node, RETIRED):
+                raise changed_at_origin()
+            self._versions.change_in_place(node, seen.attrs)
 
     def entry_of(self, node: int) -> int:
         """A name that leads to `node`, or ESTALE."""

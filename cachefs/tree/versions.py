@@ -1,12 +1,18 @@
-"""Decides what the origin's word on a name means: its node carries on, or retires for a new one.
+"""Decides what the origin's word on a name means for its node and for the bytes stored of it.
 
-It never calls the origin. Each method is one step under `tables.lock`; any keeper thread may call.
+A node carries on for as long as it is the same file. Its content is dropped if the size moves, and
+*set aside* after any other change that could hide new bytes: it then stays in the store, unused,
+until it has been compared with the origin's. This never calls the origin. Each method is one step
+under `tables.lock`; any keeper thread may call.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
 import stat
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,12 +20,22 @@ import numpy as np
 from cachefs.attrs import Attrs
 from cachefs.cache.blocks import BlockCache
 from cachefs.errors import changed_at_origin
-from cachefs.origin.folder import Origin
-from cachefs.state.columns import DIRTY, ENTRIES, NO_XATTRS, RACY, RETIRED, ROOT
+from cachefs.origin.folder import Origin, Seen
+from cachefs.state.columns import (
+    DIRTY,
+    ENTRIES,
+    PRIVATE,
+    RACY,
+    RETIRED,
+    ROOT,
+    UNPROVEN,
+    UNSURE,
+)
 from cachefs.state.editor import Name
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.lock import locked
 from cachefs.state.mount import MountState
+from cachefs.tree.echoes import RecentNodes
 from cachefs.tree.name_locks import NameLocks
 
 if TYPE_CHECKING:
@@ -27,13 +43,25 @@ if TYPE_CHECKING:
 
 _FINE_TICK_NS = 12_000_000  # the kernel's clock for timestamps moves at least every 10 ms
 _COARSE_TICK_NS = 2_000_000_000
+_TRUSTED_SHARE, _LEAST_TRUST_S = 0.1, 2.0  # of a file's age
+_RESTLESS_S = 0.5
+_TRUNCATING_S, _APPLYING_S = 1.0, 0.05
+
+
+def tick_ns(attrs: Attrs) -> int:
+    return _FINE_TICK_NS if attrs.ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
 
 
 def settling_s(attrs: Attrs) -> float:
     """For how much longer another change could leave the timestamps as they are."""
-    tick_ns = _FINE_TICK_NS if attrs.ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
     age_ns = time.time_ns() - attrs.ctime_ns
-    return (tick_ns - age_ns) / 1e9 if abs(age_ns) < tick_ns else 0.0
+    return (tick_ns(attrs) - age_ns) / 1e9 if abs(age_ns) < tick_ns(attrs) else 0.0
+
+
+def trust_s(attrs: Attrs, ttl_s: float) -> float:
+    """What has changed lately is likely to change again."""
+    age_s = (time.time_ns() - attrs.mtime_ns) / 1e9
+    return ttl_s if ttl_s == math.inf else min(max(age_s * _TRUSTED_SHARE, _LEAST_TRUST_S), ttl_s)
 
 
 def grants_the_same(before: Attrs, after: Attrs) -> bool:
@@ -54,7 +82,14 @@ class Versions:
         self._origin, self._cache, self._locks = origin, cache, locks
         self._invalidations, self._shared = invalidations, shared
         self._ttl_s = state.config.ttl_s
-        self.changes = 0  # nodes retired or soiled for a change outside the mount
+        self.changes = 0  # found to have been made outside the mount
+        self._resized, self._restless = RecentNodes(_RESTLESS_S), RecentNodes(_RESTLESS_S)
+        self.shrunk = RecentNodes(_RESTLESS_S * 20)
+        # By node: until when the kernel may not yet have applied a truncation of ours.
+        self.truncated_until: dict[int, float] = {}
+        self._vouched: set[int] = set()  # their ctime has moved, but surely not their bytes
+        self.rewritten: set[int] = set()  # retired and open, and the origin has other bytes now
+        self._proving: set[int] = set()  # being compared, and not set aside again since
         self.written: set[int] = set()  # dirty nodes that we have written since the last `follow`
         # By node: it may have a name besides its `node_entry`, which only a scan can find.
         self._has_aliases = np.zeros(len(self._tables.node_flags), bool)
@@ -70,28 +105,114 @@ class Versions:
         known = self._tables.attrs(node)
         return known.version == attrs.version and self.is_same_file(known, attrs)
 
+    def is_replaced(self, node: int, seen: Seen) -> bool:
+        """Whether this is surely another file than the node."""
+        known, attrs = self._tables.attrs(node), seen.attrs
+        if not self.is_same_file(known, attrs):
+            return True
+        if self._origin.is_stable(known.ino):
+            identities = self._tables.identity[node], seen.identity
+            return all(identities) and identities[0] != identities[1]
+        if known.ino == attrs.ino or stat.S_ISDIR(attrs.mode):
+            return False
+        return known.version != attrs.version  # else the origin has only renumbered it
+
+    def is_surely_the_same_file(self, node: int, seen: Seen) -> bool:
+        """An inode number is no proof: it is used again, and NFS may show one for two files."""
+        tables = self._tables
+        same = tables.inodes[node] == seen.attrs.ino and tables.identity[node] == seen.identity
+        return same and bool(seen.identity) and not self._origin.traits.numbers_names
+
+    def is_new_version(self, node: int, seen: Seen) -> bool:
+        """Of a regular file that is not known to have been replaced."""
+        tables = self._tables
+        is_current = stat.S_ISREG(tables.modes[node]) and not tables.has(node, RETIRED)
+        moved = tables.attrs(node).version != seen.attrs.version
+        return is_current and moved and not self.is_replaced(node, seen)
+
+    def is_restless(self, node: int) -> bool:
+        """It keeps changing, so that storing any of it would be in vain."""
+        return node in self._restless
+
+    @contextlib.contextmanager
+    def truncating(self, node: int) -> Iterator[None]:
+        with self.lock:
+            now, times = time.monotonic(), self.truncated_until
+            for over in [other for other, until in list(times.items()) if until < now]:
+                times.pop(over, None)
+            times[node] = now + _TRUNCATING_S
+        try:
+            yield
+        finally:
+            times[node] = time.monotonic() + _APPLYING_S
+
     @locked
-    def observe(self, entry: int, attrs: Attrs | None, asked_at: float, target: bytes = b"") -> int:
-        """The origin has shown `attrs` (None: nothing) under this name. Returns its node."""
+    def observe(self, entry: int, seen: Seen | None, asked_at: float) -> int:
+        """The origin has shown this (None: nothing) under the name. Returns its node."""
         tables, editor = self._tables, self._editor
         node = tables.entry_node[entry]
         if node and (
-            attrs is None or tables.has(node, RETIRED) or not self._carries_on(entry, node, attrs)
+            seen is None or tables.has(node, RETIRED) or not self._carries_on(entry, node, seen)
         ):
             if entry == ROOT:
                 raise changed_at_origin()
             self.changes += 1
+            self.detach(entry, outside=True)
             self._invalidations.entry(entry)
             self._invalidations.node(node)
-            self.detach(entry, outside=True)
             node = 0
-        if attrs is None:
+        if seen is None:
             return 0
         if not node:
-            node = self._twin(entry, attrs) or editor.add_node(entry, attrs, target)
+            node = self._twin(entry, seen) or editor.add_node(entry, seen.attrs, seen.target)
             editor.point(entry, node)
-        editor.trust(entry, asked_at + self._ttl_s)
+        editor.set_identity(node, seen.identity)
+        if seen.user is not None:
+            editor.mark(node, PRIVATE)
+        editor.trust(entry, asked_at, asked_at + trust_s(seen.attrs, self._ttl_s))
         return node
+
+    @locked
+    def change_in_place(self, node: int, attrs: Attrs) -> None:
+        """The origin shows these attributes for what is still the node's regular file."""
+        tables = self._tables
+        known = tables.attrs(node)
+        if self.follow(node, attrs):
+            return
+        if known.version == attrs.version:
+            if tables.has(node, RACY) and not tables.has(node, UNPROVEN):
+                self.set_aside(node)
+        elif known.size != attrs.size:
+            self.changes += 1
+            if node in self._resized:
+                self._restless.add(node)
+            self._resized.add(node)
+            if attrs.size < known.size:
+                self.shrunk.add(node)
+            self.distrust_content(node)
+        elif node in self._vouched and (known.mtime_ns, known.nlink) == (
+            attrs.mtime_ns,
+            attrs.nlink,
+        ):
+            self.changes += 1
+        else:
+            self.changes += 1
+            self.set_aside(node)
+        self._vouched.discard(node)
+        if known[:3] != attrs[:3] or known[4:] != attrs[4:]:  # all but the access time
+            self._editor.update(node, attrs)
+            self._invalidations.node(node)  # again, or the kernel might keep what it got meanwhile
+
+    @locked
+    def vouch(self, entry: int) -> None:
+        """inotify has reported a change of attributes, and would have reported a write."""
+        tables = self._tables
+        node = tables.entry_node[entry]
+        is_watched = tables.checked_at[entry] and not tables.has(node, UNSURE | RACY)
+        # A write through another link is reported to that link's folder alone.
+        is_only_name = stat.S_ISREG(tables.modes[node]) and tables.attrs(node).nlink == 1
+        if self._origin.traits.is_local and is_watched and is_only_name:
+            self._vouched.add(node)
 
     @locked
     def add_name(self, name: Name, node: int) -> int:
@@ -145,9 +266,14 @@ class Versions:
         self.retire(node)
 
     @locked
-    def supersede(self, node: int) -> None:
-        """The file has changed outside: open files keep this node, and its names get another."""
+    def supersede(self, node: int, is_rewritten: bool = False) -> None:
+        """Open files keep this node, and its names get another.
+
+        `is_rewritten`: whatever its attributes say, the origin no longer has the node's bytes.
+        """
         tables = self._tables
+        if is_rewritten:
+            self.rewritten.add(node)
         self.retire(node)
         self.distrust_copies(node)
         is_linked = tables.attrs(node).nlink > 1 and not stat.S_ISDIR(tables.modes[node])
@@ -157,12 +283,16 @@ class Versions:
     @locked
     def retire(self, node: int) -> None:
         self._editor.mark(node, RETIRED)
+        self._vouched.discard(node)
+        if self._tables.has(node, UNPROVEN):  # there is no name left to compare it by
+            self._cache.drop(node)
         self.drop_if_dead(node)
 
     @locked
     def drop_if_dead(self, node: int) -> None:
         if self._tables.has(node, RETIRED) and not self._tables.open_count(node):
             self._cache.drop(node)
+            self.rewritten.discard(node)
 
     @locked
     def soil(self, node: int) -> None:
@@ -191,12 +321,38 @@ class Versions:
         self.distrust_copies(node)
 
     @locked
-    def outdate(self, node: int) -> None:
-        """As `distrust_content`, but those who have the file open keep to their version."""
-        if self._tables.open_count(node) and not self._tables.writers[node]:
-            self.supersede(node)
+    def suspect(self, node: int) -> None:
+        """Have the next check set its content aside, whatever the attributes then say."""
+        self._proving.discard(node)
+        self._vouched.discard(node)
+        self._editor.mark(node, RACY)
+
+    @locked
+    def set_aside(self, node: int) -> None:
+        """The bytes may have changed. What is stored is not used until `end_proof`."""
+        self._proving.discard(node)
+        if self._tables.node_stamp[node]:
+            self._editor.mark(node, UNPROVEN | RACY)
         else:
-            self.distrust_content(node)
+            self._editor.unmark(node, RACY)
+        self.distrust_copies(node)
+
+    @locked
+    def begin_proof(self, node: int) -> None:
+        self._proving.add(node)
+
+    @locked
+    def end_proof(self, node: int, is_equal: bool, is_racy: bool) -> bool:
+        """Returns False if it came too late, as the file has changed again."""
+        if node not in self._proving:
+            return False
+        self._proving.remove(node)
+        if not is_equal:
+            self._cache.drop(node)
+        self._editor.unmark(node, UNPROVEN | RACY)
+        if is_racy:
+            self._editor.mark(node, RACY)
+        return True
 
     def _names_of(self, node: int) -> list[int]:
         tables = self._tables
@@ -205,46 +361,46 @@ class Versions:
             return [entry] if tables.entry_node[entry] == node else []
         return np.flatnonzero(tables.used(tables.entry_node, ENTRIES) == node).tolist()
 
-    def _carries_on(self, entry: int, node: int, attrs: Attrs) -> bool:
+    def _carries_on(self, entry: int, node: int, seen: Seen) -> bool:
         tables, editor = self._tables, self._editor
-        known = tables.attrs(node)
-        if entry != ROOT and not self.is_same_file(known, attrs):
+        known, attrs = tables.attrs(node), seen.attrs
+        if entry != ROOT and self.is_replaced(node, seen):
             return False
-        if stat.S_ISDIR(attrs.mode):
-            if known.version != attrs.version:
-                editor.unmark(node, NO_XATTRS)  # before the kernel is told to ask again
-            if known.nlink and not grants_the_same(known, attrs):
-                editor.doubt_below(entry)
-                self._invalidations.entry(entry)
-            if known.version != attrs.version:
-                self._invalidations.node(node)
-        elif tables.writers[node] and known.ino == attrs.ino:
-            # Writers share one file, its locks and its mappings, so they keep one node.
-            if not self.follow(node, attrs) and known.version != attrs.version:
-                self.changes += 1
-                self.soil(node)
-                self._invalidations.node(node)
-        elif known.version != attrs.version or tables.has(node, DIRTY):
-            self.supersede(node)
+        if stat.S_ISREG(attrs.mode):
+            if tables.has(node, DIRTY) and not tables.writers[node]:  # its last close went wrong
+                self.supersede(node)
+                return False
+            self.change_in_place(node, attrs)
+            return True
+        if stat.S_ISLNK(attrs.mode) and tables.link_target(node) != seen.target:
             return False
-        elif tables.has(node, RACY):
-            self.distrust_content(node)
+        if stat.S_ISDIR(attrs.mode) and known.nlink and not grants_the_same(known, attrs):
+            editor.doubt_below(entry)
+            self._invalidations.entry(entry)
         if known[:3] != attrs[:3] or known[4:] != attrs[4:]:  # all but the access time
             editor.update(node, attrs)
+            self._invalidations.node(node)
         return True
 
-    def _twin(self, entry: int, attrs: Attrs) -> int:
-        """The node that is already this file: by a hard link, or before its folder moved."""
-        tables = self._tables
+    def _twin(self, entry: int, seen: Seen) -> int:
+        """The node that is already this file: by a hard link, or before it was moved."""
+        tables, attrs = self._tables, seen.attrs
         if stat.S_ISDIR(attrs.mode) or not (attrs.nlink > 1 or self._origin.is_stable(attrs.ino)):
             return 0
-        node = tables.newest_with_inode(attrs.ino)
-        if not node or tables.has(node, RETIRED):
+        for node in tables.with_inode(attrs.ino):
+            if tables.has(node, RETIRED) or not self.is_same_file(tables.attrs(node), attrs):
+                continue
+            # After a remount no identity is known, but a local disk has each number only once.
+            if self.is_surely_the_same_file(node, seen) or (
+                self._origin.traits.is_local
+                and not tables.identity[node]
+                and self.is_same_version(node, attrs)
+            ):
+                break
+        else:
             return 0
-        in_our_hands = tables.writers[node] or (attrs.nlink > 1 and node in self._locks)
-        if not (in_our_hands or self.is_same_version(node, attrs)):
-            self.supersede(node)
-            return 0
+        if stat.S_ISREG(attrs.mode) and node not in self._locks:  # else its holder will tell
+            self.change_in_place(node, attrs)
         self._has_aliases[node] = True
         if attrs.nlink == 1 or not tables.fresh_until[tables.node_entry[node]]:
             self._editor.set_main_name(node, entry)

@@ -183,12 +183,12 @@ def test_a_change_during_a_fetch_never_mixes_versions(data, slow, mount, engine,
     assert origin_bytes_for(fast.remount(), newest) == 0
 
 
-def test_a_change_between_two_blocks_of_one_open_gives_estale(data, slow, mount):
+def test_a_change_between_two_blocks_of_one_open_is_followed(data, slow, mount):
     dataset = Dataset(data, [8 << 20])
     (name,) = dataset.names
     fast = mount(slow.path)
     with open(fast / name, "rb", 0) as file:
         assert file.read(1000) == dataset.content(name, 0)[:1000]
         (data / name).write_bytes(dataset.content(name, 1))
-        assert errno_of(os.pread, file.fileno(), 1000, 7 << 20) == errno.ESTALE
+        assert os.pread(file.fileno(), 1000, 7 << 20) == dataset.content(name, 1)[7 << 20 :][:1000]
     assert_reads(fast, {name: dataset.content(name, 1)})

@@ -41,17 +41,25 @@ def test_a_change_of_metadata_at_the_origin_keeps_the_cache(site, dataset, chang
         assert {name: site.read_from_daemon(name) for name in dataset} == dataset
 
 
-@on("local", engines=["direct"])
+@on("like-nfs", engines=["direct"])
 def test_the_check_after_a_chmod_runs_ahead_of_a_reader_who_follows_the_plan(site, dataset):
     first, *rest = dataset
     CHANGES["chmod"](site.data / "set")
-    eventually(lambda: os.stat(site.fast / rest[-1]).st_mode & 0o020)
+    site.notice()
     before = site.origin_bytes()
     for name in first, *rest[:3]:
         assert site.read(name) == dataset[name]
     eventually(lambda: site.origin_bytes() - before >= (len(dataset) - 1) * SIZE, SLACK_S)
     with site.fetching_at_most(SIZE):
         assert {name: site.read(name) for name in dataset} == dataset
+
+
+@on("local")
+def test_chmod_r_on_a_local_disk_costs_no_read(site, dataset):
+    with site.fetching_at_most(0):
+        CHANGES["chmod"](site.data / "set")
+        site.soon(lambda: all(os.stat(site.fast / name).st_mode & 0o020 for name in dataset))
+        assert {name: site.read_from_daemon(name) for name in dataset} == dataset
 
 
 @on("local", *NFS)

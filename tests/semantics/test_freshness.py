@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import cachefs, eventually, make_files
+from tests.harness import backdate, cachefs, eventually, make_files
 from tests.semantics.sites import (
     BLOCK,
     PROMISED_S,
@@ -23,6 +23,7 @@ from tests.semantics.sites import (
 )
 
 LARGE = 8 << 20  # more than the kernel reads ahead
+STALE = "errno", errno.ESTALE
 
 
 def by_read_and_mmap(path):
@@ -56,7 +57,9 @@ def soon_agrees(site):
 
 @pytest.mark.parametrize("change", QUIET_CHANGES)
 @pytest.mark.parametrize("noticed_by", ["the read", "refresh", "chmod", "a writer"])
-def test_promise_1_one_open_never_mixes_two_versions(engine, shared_site, change, noticed_by):
+def test_promise_1_an_open_file_follows_a_rewrite_but_never_a_replacement(
+    engine, shared_site, change, noticed_by
+):
     site = shared_site(engine, remote=True)
     old, new = site.put("f", noise(LARGE, 1)), noise(LARGE, 2)
     with opened(site.fast / "f") as fd:
@@ -70,8 +73,11 @@ def test_promise_1_one_open_never_mixes_two_versions(engine, shared_site, change
             os.close(os.open(site.fast / "f", os.O_RDWR))
         for _ in "before", "after the new version has been read":
             for offset in LARGE - 10, LARGE // 2, 0:
-                allowed = old[offset : offset + 10], ("errno", errno.ESTALE)
-                assert outcome(os.pread, fd, 10, offset) in allowed
+                piece = slice(offset, offset + 10)
+                if change is replace_keeping_mtime:
+                    assert outcome(os.pread, fd, 10, offset) in (old[piece], STALE)
+                else:
+                    eventually(lambda at=offset, piece=piece: os.pread(fd, 10, at) == new[piece])
             site.command("refresh", "f")
             assert site.read("f") == new
 
@@ -81,10 +87,24 @@ def test_promise_1_an_open_file_keeps_the_old_bytes_that_are_at_hand(shared_site
     old = site.put("f", noise(9 * BLOCK, 1))
     site.warm(["f"])
     with opened(site.fast / "f") as fd:
-        new = site.put("f", noise(5 * BLOCK, 2))
+        replace_keeping_mtime(site.data / "f", new := noise(5 * BLOCK, 2))
         eventually(lambda: outcome(site.read, "f") == new, PROMISED_S)
         assert os.pread(fd, 1 << 20, 0) == old
         assert os.fstat(fd).st_size == len(old)
+
+
+@pytest.mark.parametrize("size", [LARGE, LARGE + 1], ids=["same size", "longer"])
+def test_promise_1_an_open_after_an_unnoticed_rewrite_reads_one_version(remote, size):
+    old = remote.put("f", noise(LARGE, 1))
+    backdate(remote.data / "f")
+    remote.warm(["f"])
+    new = remote.put("f", noise(size, 2))
+    time.sleep(0.05)
+    with opened(remote.fast / "f") as fd:
+        assert os.pread(fd, 10, 0) == old[:10]
+        remote.command("refresh", "f")
+        assert outcome(os.pread, fd, 10, LARGE - 10) in (old[-10:], STALE)
+    assert remote.read("f") == new
 
 
 def test_promise_1_a_read_gives_the_origins_bytes_or_an_error(remote):

@@ -63,8 +63,8 @@ def test_an_inode_leads_to_its_newest_node(tables, editor):
     for number in range(10_000):
         ino = (number % 3000) << 20 | 1 << 63
         newest[ino] = editor.add_node(ROOT, file_attrs(ino))
-    assert {ino: tables.newest_with_inode(ino) for ino in newest} == newest
-    assert tables.newest_with_inode(7) == 0
+    assert {ino: next(tables.with_inode(ino)) for ino in newest} == newest
+    assert list(tables.with_inode(7)) == []
 
 
 def test_a_file_that_grows_gets_rows_that_are_no_other_files(tables, editor):
@@ -119,7 +119,7 @@ def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
         (editor.place_entry, entry, ROOT, b"g"),
         (editor.set_pinned, np.array([entry]), True),
         (editor.doubt, entry),
-        (editor.trust, entry, 1.0),
+        (editor.trust, entry, 0.5, 1.0),
         (editor.doubt_below, ROOT),
         (editor.update, node, file_attrs(1, 20)),
         (editor.set_main_name, node, ROOT),
@@ -134,9 +134,9 @@ def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
         before, revision = saved(), editor.revision
         change(*arguments)
         assert saved() != before and editor.revision > revision, change
-    editor.trust(ROOT, 2.0)
+    editor.trust(ROOT, 1.0, 2.0)
     revision = editor.revision
-    editor.mark(node, HELD), editor.count_writer(node, 1), editor.trust(ROOT, 3.0)
+    editor.mark(node, HELD), editor.count_writer(node, 1), editor.trust(ROOT, 2.0, 3.0)
     assert editor.revision == revision
 
 

@@ -110,6 +110,7 @@ def _shake_hands(fd: int, config: MountConfig) -> int:
     wanted |= abi.PARALLEL_DIROPS | abi.HANDLE_KILLPRIV | abi.MAX_PAGES | abi.CACHE_SYMLINKS
     wanted |= abi.DO_READDIRPLUS | abi.READDIRPLUS_AUTO  # for `priming`
     wanted |= abi.AUTO_INVAL_DATA
+    wanted |= abi.ATOMIC_O_TRUNC  # an object store overwrites only in an open that truncates
     if config.allow_other:
         wanted |= abi.POSIX_ACL
     body = abi.INIT_OUT.pack(

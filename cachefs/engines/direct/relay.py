@@ -14,17 +14,21 @@ import threading
 import time
 
 from cachefs.engines.direct import abi
-from cachefs.engines.direct.requests import MUTATIONS, Handlers, Request
+from cachefs.engines.direct.requests import Handlers, Request
 from cachefs.engines.direct.slots import FREE, MOST_ATTEMPTS, NUMBER, QUEUED, STARTED, Slots
+from cachefs.origin.caller import Caller
 from cachefs.state.health import Health
 from cachefs.store.record import Buffer
 
 _MOST_IDLE_THREADS = 32
-# A disk never interrupts a call, and few programs expect it. So only a long wait may end in EINTR.
-_INTERRUPT_AFTER_S = 1.0
-# A change may yet be applied, so its caller must not be invited to repeat it. Nor may a writer miss
-# the origin's verdict on what it wrote.
-_SEEN_THROUGH = MUTATIONS | {abi.IOCTL, abi.FSYNC, abi.FSYNCDIR, abi.FLUSH}
+# A disk never interrupts a call, and programs take EINTR for "no such file". So only a signal
+# that kills ends a wait. Ctrl-C may also end a long wait for bytes, where an error gets noticed.
+_CTRL_C_AFTER_S = 5.0
+_HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
+_STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_NOT_FATAL = sum(1 << number - 1 for number in _HARMLESS + _STOPPING)
+# The kernel sends only so many reads ahead at once (512), those of cached files included.
+_MOST_READS_AHEAD, _STALLED_S = 384, 0.5
 _DEATHS_UNTIL_SUSPECT = 2
 _ALONE_S = 1.0  # how long a suspect has before the next is tried
 _POLL_S = 0.02
@@ -35,6 +39,7 @@ class Relay:
         self._handlers, self._slots, self._health = handlers, slots, health
         self._lock = threading.Lock()
         self._idle = 0
+        self._reads_ahead, self._stalled_at = threading.Semaphore(_MOST_READS_AHEAD), 0.0
         self._running: dict[int, tuple[int, Request]] = {}  # by unique
 
     def start(self) -> None:
@@ -110,7 +115,7 @@ class Relay:
             return
         self._running[request.unique] = slot, request
         try:
-            answer = self._handlers.answer(request)
+            answer = self._answer(request)
             if not self._reply(slot, request, 0, answer):
                 self._handlers.undo(request, answer)
         except OSError as error:
@@ -126,18 +131,31 @@ class Relay:
             del self._running[request.unique]
             self._slots.states[slot] = FREE
 
+    def _answer(self, request: Request) -> Buffer:
+        """While the origin hangs, reading ahead must leave room for files that are cached."""
+        if not request.is_read_ahead():
+            return self._handlers.answer(request)
+        while not self._reads_ahead.acquire(timeout=max(self._stalled_at - time.monotonic(), 0)):
+            if time.monotonic() >= self._stalled_at:
+                raise OSError(errno.EAGAIN, "the origin is not answering")
+        try:
+            self._stalled_at = time.monotonic() + _STALLED_S
+            return self._handlers.answer(request)
+        finally:
+            self._reads_ahead.release()
+
     def _interrupt(self, unique: int) -> None:
-        """Let a caller go whose request is stuck. The work goes on, and its answer is dropped."""
-        due = time.monotonic() + _INTERRUPT_AFTER_S
+        """Let a caller go who is being killed. The work goes on, and its answer is dropped."""
+        began = time.monotonic()
         while self._slots.is_awaited(unique):
-            overdue = time.monotonic() > due
-            time.sleep(_INTERRUPT_AFTER_S if overdue else 5 * _POLL_S)
-            if time.monotonic() < due or (running := self._running.get(unique)) is None:
-                continue
-            slot, request = running
-            if request.opcode not in _SEEN_THROUGH or _is_dying(request):
-                self._reply(slot, request, errno.EINTR)
-                return
+            waited_s = time.monotonic() - began
+            time.sleep(min(5 * _POLL_S + waited_s / 4, 0.5))
+            if running := self._running.get(unique):
+                slot, request = running
+                may_end = waited_s > _CTRL_C_AFTER_S and request.opcode in (abi.OPEN, abi.READ)
+                if _wants_out(request.caller, by_ctrl_c=may_end):
+                    self._reply(slot, request, errno.EINTR)
+                    return
 
     def _reply(self, slot: int, request: Request, code: int, body: Buffer = b"") -> bool:
         header = abi.OUT_HEADER.pack(abi.OUT_HEADER.size + len(body), -code, request.unique)
@@ -150,6 +168,14 @@ class Relay:
         return True
 
 
-def _is_dying(request: Request) -> bool:
-    pending = request.caller.status_field(b"SigPnd")
-    return bool(pending) and bool(int(pending[0], 16) >> signal.SIGKILL - 1 & 1)
+def _wants_out(caller: Caller, by_ctrl_c: bool) -> bool:
+    """Whether a signal is about to kill it. The kernel tells only of the first that came."""
+    fields = [
+        caller.status_field(n) for n in (b"SigPnd", b"ShdPnd", b"SigBlk", b"SigIgn", b"SigCgt")
+    ]
+    if not all(fields):
+        return by_ctrl_c  # it lives in a pid namespace that we cannot see
+    own, shared, blocked, ignored, caught = (int(field[0], 16) for field in fields)
+    if by_ctrl_c:
+        caught &= ~(1 << signal.SIGINT - 1)
+    return bool((own | shared) & ~(blocked | ignored | caught | _NOT_FATAL))

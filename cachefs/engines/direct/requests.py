@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -50,6 +51,13 @@ class Request(NamedTuple):
             return not _appends(self)
         return self.opcode not in MUTATIONS and self.opcode != abi.IOCTL
 
+    def is_read_ahead(self) -> bool:
+        """If this fails, the kernel asks again for just the page that a reader is waiting for."""
+        if self.opcode != abi.READ:
+            return False
+        _, _, size, _, _, open_flags = abi.WRITE_IN.unpack_from(self.body)  # a read's are the same
+        return size > mmap.PAGESIZE and not open_flags & os.O_DIRECT
+
     def names(self) -> list[tuple[int, bytes]]:
         """The existing names that this request would change, each with its folder's node."""
         if self.opcode in (abi.UNLINK, abi.RMDIR):
@@ -75,6 +83,7 @@ class Handlers:
         handler = self._by_opcode.get(request.opcode)
         if handler is None:
             raise OSError(errno.ENOSYS, "the kernel has a fallback")
+        self._files.note_caller(request.caller)
         return handler(request) or b""
 
     def knows(self, request: Request) -> bool:
@@ -148,7 +157,7 @@ class Handlers:
         self._writing.fallocate(r.node, handle, mode, offset, length, r.caller)
 
     def _on_flush(self, r: Request) -> None:
-        self._writing.flush(r.node, r.handle)
+        self._writing.flush(r.node, r.handle, r.caller)
 
     def _on_fsync(self, r: Request) -> None:
         self._writing.fsync(r.node, r.handle, data_only=bool(r.body[8] & 1))
@@ -167,7 +176,7 @@ class Handlers:
 
     def _on_readdir(self, r: Request) -> Buffer:
         handle, cookie, size = abi.READ_IN.unpack_from(r.body)
-        return self._files.listing(r.node, handle, from_start=not cookie).slice(cookie, size)
+        return self._files.listing(r.node, handle, not cookie, r.caller).slice(cookie, size)
 
     def _on_readdirplus(self, r: Request) -> bytes:
         """The same names, each behind an empty description: a listing costs no `stat`."""

@@ -1,0 +1,99 @@
+"""Other nodes that may be the same file as one that this mount changes.
+
+Two names share a node only on proof. That leaves out hard links on some origins, and the other
+spellings of a name on one that ignores letter case. Any keeper thread may call.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import unicodedata
+
+import numpy as np
+from xxhash import xxh32_intdigest
+
+from cachefs.origin.folder import Origin
+from cachefs.state.columns import ENTRIES, RETIRED, ROOT
+from cachefs.state.invalidations import Invalidations
+from cachefs.state.mount import MountState
+
+
+def folded(name: bytes) -> bytes:
+    """What all spellings of a name have in common."""
+    if name.isascii():
+        return name.lower()
+    return os.fsencode(unicodedata.normalize("NFD", os.fsdecode(name).casefold()))
+
+
+class Namesakes:
+    def __init__(self, state: MountState, origin: Origin, invalidations: Invalidations) -> None:
+        self._tables, self._editor = state.tables, state.editor
+        self._origin, self._invalidations = origin, invalidations
+        self._ignores_case: bool | None = None
+        self._lock = threading.Lock()
+        self._hashes = np.zeros(0, np.uint32)  # by entry, of its folded name
+
+    def of(self, entry: int) -> list[int]:
+        """Their entries. Ask before the change, while the name still leads somewhere."""
+        tables = self._tables
+        node = tables.entry_node[entry]
+        if not node or entry == ROOT:
+            return []
+        found = self._other_spellings(entry) if self._is_case_ignored(entry) else []
+        if tables.attrs(node).nlink > 1 and not stat.S_ISDIR(tables.modes[node]):
+            links = tables.with_inode(tables.inodes[node])
+            found += [
+                tables.node_entry[n] for n in links if n != node and not tables.has(n, RETIRED)
+            ]
+        return found
+
+    def doubt(self, entries: list[int]) -> None:
+        """Once the change is made. The kernel may hold a folder's lock, but no page's."""
+        tables = self._tables
+        for entry in entries:
+            is_folder = stat.S_ISDIR(tables.modes[tables.entry_node[entry]])
+            self._editor.doubt_below(entry) if is_folder else self._editor.doubt(entry)
+            nodes = tables.nodes_of(tables.below([entry]) if is_folder else np.array([entry]))
+            self._invalidations.node(nodes[nodes != 0])
+            self._invalidations.wait_for_node(int(nodes.max()))
+        if entries:
+            self._invalidations.entry(np.array(entries))
+
+    def note_move(self) -> None:
+        """Entries of folders have changed names."""
+        with self._lock:
+            self._hashes = self._hashes[:0]
+
+    def _is_case_ignored(self, entry: int) -> bool:
+        """Found out once, by asking for another spelling of a name that exists."""
+        tables, origin = self._tables, self._origin
+        name = tables.name(entry)
+        if self._ignores_case is None and name.swapcase() != name and not origin.traits.is_local:
+            try:
+                ours, other = (
+                    origin.examine(tables.path(tables.entry_parent[entry], spelling))
+                    for spelling in (name, name.swapcase())
+                )
+            except OSError:
+                return False
+            if ours and (not other or other.attrs.version == ours.attrs.version):
+                self._ignores_case = bool(other)
+        return bool(self._ignores_case)
+
+    def _other_spellings(self, entry: int) -> list[int]:
+        tables = self._tables
+        with self._lock:
+            new = range(len(self._hashes), tables.counts[ENTRIES])
+            more = np.fromiter((xxh32_intdigest(folded(tables.name(e))) for e in new), np.uint32)
+            hashes = self._hashes = np.append(self._hashes, more) if new else self._hashes
+        parents = np.asarray(tables.entry_parent)
+        alike = np.flatnonzero(hashes == hashes[entry])
+        alike = alike[(hashes[parents[alike]] == hashes[parents[entry]]) & (alike > ROOT)]
+        path = folded(tables.path(entry))
+        return [
+            other
+            for other in alike.tolist()
+            if other != entry and tables.entry_node[other] and folded(tables.path(other)) == path
+        ]
