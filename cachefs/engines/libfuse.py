@@ -160,11 +160,11 @@ class _Operations:
         if info and info.fh in self._open:
             found = self._files.getattr(self._open[info.fh][0])
             self._inodes.require_current(info.fh, is_read=False)
-        elif path and threading.get_ident() not in self._new_links:
-            find = functools.partial(self._found, path)
-            found = self._inodes.tell(path, find, self._writing.is_ours, _caller().pid)
+        elif threading.get_ident() in self._new_links:
+            found = self._new_links.pop(threading.get_ident())
         else:
-            found = self._new_links.pop(threading.get_ident(), None) or self._found(path)
+            find = functools.partial(self._found, path)
+            found = self._inodes.tell(path or "", find, self._writing.is_ours, _caller().pid)
         attrs = Attrs._make(found[1])
         fields = {
             f"st_{name.removesuffix('_ns')}": value for name, value in attrs._asdict().items()

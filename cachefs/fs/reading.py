@@ -23,7 +23,7 @@ from cachefs.state.mount import MountState
 from cachefs.tree.handles import Handles
 from cachefs.tree.readers import Readers
 from cachefs.tree.tree import Tree
-from cachefs.tree.versions import Versions
+from cachefs.tree.versions import Versions, settling_s
 
 _MOST_AHEAD_BYTES = 64 << 20
 _MOST_PROVED_AT_OPEN_BYTES = 8 << 20
@@ -116,6 +116,8 @@ class Reading:
             if tables.is_stored(node):
                 return Count.ORIGIN_OPENS if was_proved else Count.SSD_OPENS
             if count == 1:
+                if settling_s(tables.attrs(node)):  # it may be replaced while that is waited out
+                    self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
                 return fetcher.bring_for_open(node)
             if tables.node_stamp[node] and all(fetcher.is_at_hand(node, i) for i in range(count)):
                 return Count.SSD_OPENS

@@ -63,7 +63,7 @@ class Rig:
         attrs = Attrs(rng.getrandbits(64), size, 8, *times, kind | 0o644, 1, 1000, 100, 0)
         node = editor.add_node(entry, attrs, b"target")
         editor.point(entry, node)
-        editor.trust(entry, rng.choice([0, *[math.inf] * 7]))
+        editor.trust(entry, 0.0, rng.choice([0, *[math.inf] * 7]))
         columns["node_flags"][node] = rng.choice([0, 1 << rng.randrange(8)])
         columns["node_asked"][node] = rng.random() < 0.1
         columns["admitted"][node] = rng.choice([0, 6])
