@@ -7,6 +7,24 @@ from tests.harness import ENGINES, Mount
 from tools.slow_origin import SlowOrigin
 
 
+# Where to find the tests that need no mount and no root, bar those that ask for one by a fixture.
+QUICK = (
+    "cli/test_logs.py", "cli/test_main.py", "cli/test_units.py", "fetch/", "infer/test_lists.py",
+    "lists/test_choices.py", "lists/test_families.py", "lists/test_formats.py",
+    "lists/test_guesses.py", "native/test_twins.py", "plan/", "redis_tier/test_naming.py",
+    "state/test_tables.py", "store/test_compact.py", "store/test_metadata.py",
+    "store/test_record.py", "store/test_segments.py", "tree/",
+)  # fmt: skip
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_listed = item.nodeid.removeprefix("tests/").startswith(QUICK)
+        if is_listed and not {"mount", "slow"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture(autouse=True)
 def _private_cache_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache-home"))
