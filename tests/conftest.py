@@ -6,7 +6,6 @@ import pytest
 from tests.harness import ENGINES, Mount
 from tools.slow_origin import SlowOrigin
 
-
 # Where to find the tests that need no mount and no root, bar those that ask for one by a fixture.
 QUICK = (
     "cli/test_logs.py", "cli/test_main.py", "cli/test_units.py", "fetch/", "infer/test_lists.py",

@@ -36,7 +36,7 @@ class Scene:
         entry = self.editor.ensure_entry(folder, name)
         node = self.editor.add_node(entry, Attrs(entry, FILE_BYTES, 0, 0, 0, 0, kind, 1, 0, 0, 0))
         self.editor.point(entry, node)
-        self.editor.trust(entry, math.inf)
+        self.editor.trust(entry, 0.0, math.inf)
         return entry, node
 
     def dataset(self, name, count):
