@@ -197,6 +197,8 @@ def _warm_index(
     wait: bool,
     strict: bool,
 ) -> Report:
+    from concurrent.futures import ThreadPoolExecutor
+
     from cachefs.orders.lists.feed import COUNTS, Feed, only_files
     from cachefs.orders.lists.view import View
 
@@ -214,26 +216,32 @@ def _warm_index(
         _say(f"{index.label}: {note}")
 
     # Leaving this block closes the session, which is what stops the fetching after Ctrl-C.
-    with Channel(mount.mountpoint) as channel:
+    with Channel(mount.mountpoint) as channel, Channel(mount.mountpoint) as asking:
 
         def relist(blob: bytes) -> bytes:
             with contextlib.suppress(ChannelError):  # an older daemon lacks the command
-                channel.call("relist", blob)
+                asking.call("relist", blob)
             return b""
 
-        view = View(mount, lambda blob: channel.exchange("probe", blob)[1], relist)
+        view = View(mount, lambda blob: asking.exchange("probe", blob)[1], relist)
         batches = index.paths(view, options, say)
         if printer:
             count = sum(map(printer.write, only_files(view, batches, index.tally)))
             progress: Report = dict.fromkeys(COUNTS, 0) | {"files": count, "done": True}
         else:
-            with _progress_bar() as show:
+            with _progress_bar() as show, ThreadPoolExecutor(1) as sender:
                 feed = Feed(channel, view, report["index"], index.tally, show)
+                sent = sender.submit(feed.add, [])
                 for batch in batches:
+                    sent.result()
                     # A list with nothing in the origin is to leave no plan, and without waiting
                     # the daemon's count of missing files would come too late for --strict.
                     doubtful = feed.plan is None and not index.confirmed
-                    feed.add(batch, check=doubtful or (strict and not wait))
+                    if doubtful or (strict and not wait):
+                        feed.add(batch, check=True)
+                    else:  # the next batch is read while the daemon takes this one in
+                        sent = sender.submit(feed.add, batch)
+                sent.result()
                 progress = feed.finish(wait)
             report["plan"] = feed.plan
 
