@@ -87,6 +87,9 @@ class Origin:
 
     def open(self, path: bytes, flags: int, mode: int = 0, follow: bool = True) -> Descriptor:
         """With O_PATH a symlink itself is opened, unless --follow-symlinks and `follow` hold."""
+        if flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC):  # a change is the caller's alone
+            user = (acting_uid() or None) if self.may_refuse_us else None
+            return Descriptor(self._open(path, flags, mode, follow), user)
         return Descriptor(*self.as_whoever_may(lambda: self._open(path, flags, mode, follow)))
 
     def require_readable(self, path: bytes, caller: Caller) -> None:

@@ -174,6 +174,7 @@ class Inotify:
     def doubt_everything(self) -> None:
         """Each name is checked at its next use, which the kernel must report."""
         known = self._tables.used(self._tables.entry_node, ENTRIES) != 0
+        self._versions.vouch_for_nothing()
         self._editor.doubt_below(ROOT)
         self._invalidations.node(ROOT)
         self._have_forgotten(known)

@@ -214,6 +214,9 @@ class Versions:
         if self._origin.traits.is_local and is_watched and is_only_name:
             self._vouched.add(node)
 
+    def vouch_for_nothing(self) -> None:
+        self._vouched.clear()
+
     @locked
     def add_name(self, name: Name, node: int) -> int:
         """A hard link was made. Returns its entry."""

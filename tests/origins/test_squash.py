@@ -52,6 +52,15 @@ def test_root_gets_from_the_cache_nothing_that_the_server_refuses_it(site):
 
 
 @for_everyone
+def test_root_changes_nothing_in_the_name_of_a_user(site):
+    assert read_as(ALICE, site, "private") == b"secret"
+    for name in "private", "closed/file", "new":
+        assert outcome((site.fast / name).write_bytes, b"root's") == DENIED
+    assert outcome(os.unlink, site.fast / "private") == DENIED
+    assert (site.data / "private").read_bytes() == b"secret"
+
+
+@for_everyone
 def test_a_user_writes_and_reads_back_in_her_own_folder(site):
     content, folder = noise(LARGE), site.fast / "closed"
 
