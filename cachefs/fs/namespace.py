@@ -63,6 +63,7 @@ class Namespace:
         place = tree.entry_of(parent), name
         # A reader's handle has no descriptor, and a new file may forbid opening it again.
         access = flags & os.O_ACCMODE or os.O_RDWR
+        self._handles.require_room_for_writer()
         with self._changing(place):
             asked_at, path = time.monotonic(), tables.path(*place)
             with acting_as(caller):

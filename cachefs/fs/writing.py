@@ -89,6 +89,7 @@ class Writing:
     def open(self, node: int, flags: int, caller: Caller) -> int:
         """An object store overwrites a file only if the open itself truncates it."""
         access, truncating = flags & os.O_ACCMODE or os.O_RDWR, flags & os.O_TRUNC
+        self._handles.require_room_for_writer()
         self.require_origin()
         with self._locks.hold(node):
             if truncating:

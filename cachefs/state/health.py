@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import logging
+import os
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +16,16 @@ from cachefs.state.columns import Count
 log = logging.getLogger(__name__)
 
 _STORE = "cache disk"
+
+
+def is_out_of_descriptors(error: Exception) -> bool:
+    """LMDB's errors carry no number."""
+    return os.strerror(errno.EMFILE) in str(error)
+
+
+def descriptor_limit_reached() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return f"the daemon has reached its limit of {limit:,} open files (`ulimit -Hn`)"
 
 
 class Health:
@@ -40,9 +53,12 @@ class Health:
 
     def store_failed(self, writer: str, error: Exception) -> None:
         """One warning stands for all of the cache's writers, until the last `store_worked`."""
-        self._board.count(Count.STORE_ERRORS)
         self._failing_writers.add(writer)
         cause = getattr(error, "strerror", None) or error
+        if is_out_of_descriptors(error):
+            cause = descriptor_limit_reached()
+        else:
+            self._board.count(Count.STORE_ERRORS)
         self.warn(_STORE, f"cannot write to the cache, so reads go to the origin: {cause}")
 
     def store_worked(self, writer: str) -> None:

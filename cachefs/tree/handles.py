@@ -3,6 +3,7 @@
 A reader needs none, and its handle is 0. A writer has its own; its handle carries the access mode,
 so that a keeper's successor can open the file again. Besides, one read-only descriptor may be
 *held* for a node until its last close: for a large file's next blocks, or to outlive its name.
+Neither kind may take the last descriptors, which lookups, fetches and the store need.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from cachefs.tree.versions import Versions
 
 READER = 0
 
+_RESERVED_SHARE, _LEAST_RESERVED = 3 / 8, 256  # a quarter may go to reading the store
+
 _serials = itertools.count(time.monotonic_ns())  # no successor repeats one
 
 
@@ -39,6 +42,20 @@ class Handles:
         self._held: dict[int, Descriptor] = {}
         self._irreplaceable: set[int] = set()  # held nodes that may have no name to be opened by
         self._most_held = state.descriptor_limit // 4
+        self._limit, self._health = state.descriptor_limit, state.health
+        reserved = max(int(self._limit * _RESERVED_SHARE), min(_LEAST_RESERVED, self._limit // 2))
+        self._most_kept, self._writer_count = self._limit - reserved, 0
+
+    def require_room_for_writer(self) -> None:
+        """Before the open, which may create or truncate the file."""
+        if self._room() <= 0:
+            self._health.warn(
+                "writers",
+                f"{self._writer_count:,} files are open for writing, all that the daemon's limit "
+                f"of {self._limit:,} open files allows, so more are refused; close some, or raise "
+                "`ulimit -Hn` (systemd: LimitNOFILE=) and mount again",
+            )
+            raise OSError(errno.EMFILE, "too many files are open for writing")
 
     def add_writer(self, node: int, file: Descriptor, access: int) -> int:
         """From here on the feeder starts no store of the file's pages."""
@@ -46,6 +63,7 @@ class Handles:
         with self._tables.lock:
             self._writers.setdefault(node, {})[handle] = file
             self._editor.count_writer(node, 1)
+            self._writer_count += 1
         return handle
 
     def remove_writer(self, node: int, handle: int) -> None:
@@ -55,7 +73,10 @@ class Handles:
             if not files:
                 self._writers.pop(node, None)
             self._editor.count_writer(node, -1)
+            self._writer_count -= file is not None
         del file  # closes it, outside the lock
+        if self._room() > self._most_kept // 2:
+            self._health.clear("writers")
 
     def writer(self, node: int, handle: int) -> Descriptor:
         """Not for a change, which needs `writer_to_change`."""
@@ -79,10 +100,12 @@ class Handles:
         if not (self._origin.is_stable(attrs.ino) or untouched or attrs.size in sizes):
             raise OSError(errno.EIO, "its name may lead to another file by now")
         with tables.lock:
-            return self._writers.setdefault(node, {}).setdefault(handle, file)
+            files = self._writers.setdefault(node, {})
+            self._writer_count += handle not in files
+            return files.setdefault(handle, file)
 
     def hold(self, node: int, file: Descriptor, must: bool = False) -> None:
-        if must or node in self._held or len(self._held) < self._most_held:
+        if must or node in self._held or (len(self._held) < self._most_held and self._room() > 0):
             with self._tables.lock:
                 last, self._held[node] = self._held.get(node), file
                 if must:
@@ -149,6 +172,9 @@ class Handles:
                 raise
         self._editor.doubt(self._tables.node_entry[node])
         raise changed_at_origin()
+
+    def _room(self) -> int:
+        return self._most_kept - self._writer_count - len(self._held)
 
     def _any(self, node: int) -> Descriptor | None:
         return [*self._writers.get(node, {}).values(), self._held.get(node)][0]
