@@ -61,6 +61,8 @@ def evict(paths: Sequence[str], as_json: bool) -> None:
         line = f"Evicted {_amount(counts)}."
         if counts["pinned"]:
             line += f" Kept {counts['pinned']:,} pinned; `cachefs unpin` releases them."
+        if counts["in_use"]:
+            line += f" Kept {counts['in_use']:,} that other users are using."
         return line
 
     _run_on_paths("evict", paths, summary, as_json)
@@ -76,7 +78,14 @@ def pin(paths: Sequence[str], as_json: bool) -> None:
     Example:
       cachefs pin /fast/val
     """
-    _run_on_paths("pin", paths, lambda counts: f"Pinned {_amount(counts)}.", as_json)
+
+    def summary(counts: Counts) -> str:
+        line = f"Pinned {_amount(counts)}."
+        if counts["forbidden"]:
+            line += f" Skipped {format_count(counts['forbidden'], 'path')} that you may not read."
+        return line
+
+    _run_on_paths("pin", paths, summary, as_json)
 
 
 @click.command(short_help="Let pinned files be evicted again.")
@@ -89,7 +98,14 @@ def unpin(paths: Sequence[str], as_json: bool) -> None:
     Example:
       cachefs unpin /fast/val
     """
-    _run_on_paths("unpin", paths, lambda counts: f"Unpinned {_amount(counts)}.", as_json)
+
+    def summary(counts: Counts) -> str:
+        line = f"Unpinned {_amount(counts)}."
+        if counts["pinned"]:
+            line += f" Left {counts['pinned']:,} that other users have pinned."
+        return line
+
+    _run_on_paths("unpin", paths, summary, as_json)
 
 
 @click.command(short_help="Check the cache's checksums and drop what is bad.")

@@ -334,6 +334,7 @@ def _summary(total: Report) -> str:
         f"{total['missing']:,} missing",
     ]
     parts[2] += f" ({total['busy']:,} being written)" if total["busy"] else ""
+    parts[3] += f" ({total['forbidden']:,} not yours to read)" if total["forbidden"] else ""
     parts += [f"{total['unstored']:,} not stored"] if total["unstored"] else []
     parts += [f"{total['failed']:,} failed"] if total["failed"] else []
     parts += [f"{total['outside']:,} outside the mount"] if total["outside"] else []
@@ -359,6 +360,10 @@ def _complaints(report: Report, strict: bool) -> Iterator[tuple[str, bool]]:
     origin, listed = report["origin"], format_count(report["files"], "listed file")
     if not report["files"]:
         yield "is empty: it holds no files; check that it is the one you meant", True
+    elif report["forbidden"]:
+        cause = f"{report['missing']:,} of {listed} skipped, {such_as('missing')}"
+        remedy = f"you may not read {report['forbidden']:,} of them; ask their owner for access"
+        yield f"{cause}: {remedy}", strict or report["missing"] == report["files"]
     elif report["missing"] == report["files"]:
         remedy = "say where they are with --base, --template or --replace-prefix"
         yield f"none of {listed} found in {origin}, {such_as('missing')}; {remedy}", True

@@ -39,9 +39,9 @@ _TYPES: dict[str, Any] = {"command": str, "plan": int, "names": (list, type(None
 
 _JOB_KEYS = {
     "refresh": ("checked", "changed"),
-    "evict": ("files", "bytes", "pinned"),
-    "pin": ("files", "bytes"),
-    "unpin": ("files", "bytes"),
+    "evict": ("files", "bytes", "pinned", "in_use"),
+    "pin": ("files", "bytes", "forbidden"),
+    "unpin": ("files", "bytes", "pinned"),
     "verify": ("files", "bytes", "damaged", "stale"),
 }
 
@@ -85,7 +85,7 @@ class Commands:
         health: Health,
         paths_for: Callable[[Caller], Paths],
         start_warming: Callable[[Plan, Paths], Warming],
-        new_job: Callable[[tuple[str, ...]], Job],
+        new_job: Callable[[Paths, tuple[str, ...]], Job],
     ) -> None:
         self._tables, self._usage, self._prefetcher = state.tables, usage, prefetcher
         self._listings = listings
@@ -301,11 +301,11 @@ class Commands:
 
     def _start_job(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         name = fields["command"]
-        if not caller.is_owner:
+        if name == "verify" and not caller.is_owner:
             raise CachefsError(f"only the mount's owner (uid {os.geteuid()}) may {name}; ask them")
         if session.job:
             session.job.stopped = True
-        session.job = job = self._new_job(_JOB_KEYS[name])
+        session.job = job = self._new_job(self._paths_for(caller), _JOB_KEYS[name])
         argument = bool(fields.get("origin")) if name == "verify" else channel.unpack_paths(blob)
         job.start(functools.partial(getattr(job, name), argument))
         return job.report()

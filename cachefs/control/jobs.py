@@ -1,8 +1,14 @@
-"""The owner's long commands: refresh, evict, pin, unpin and verify. Each runs on its own thread."""
+"""The long commands: refresh, evict, pin, unpin and verify. Each runs on its own thread.
+
+For anyone but the mount's owner, they pass over whatever that user may not read or list.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
+import itertools
 import os
 import stat
 import threading
@@ -15,6 +21,7 @@ import numpy as np
 
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
+from cachefs.cache.usage import Usage
 from cachefs.control.blame import Blame
 from cachefs.errors import CachefsError
 from cachefs.fetch.blocks import Fetcher, Written
@@ -36,6 +43,9 @@ from cachefs.units import format_size
 
 _BATCH = 4096
 _MOST_PINNED_SHARE = 0.9  # the rest lets other files pass through
+_OWNERS_PIN, _FIRST_USERS_PIN = 1, 2  # in `entry_pinned`; the latter is added to the uid
+
+_pinning = threading.Lock()  # or two pins could each fit, but not both
 
 
 class _Stopped(Exception):
@@ -54,9 +64,11 @@ class Job:
         prefetcher: Prefetcher,
         cache: BlockCache,
         space: Space,
+        usage: Usage,
         checkpoints: Checkpoints,
         invalidations: Invalidations,
         health: Health,
+        paths: Paths,
         keys: tuple[str, ...],
     ) -> None:
         self._tables, self._editor, self._board = state.tables, state.editor, state.board
@@ -68,10 +80,9 @@ class Job:
             space,
         )
         self._checkpoints, self._invalidations, self._health = checkpoints, invalidations, health
-        self._paths, self._blame = (
-            Paths(state, origin, tree),
-            Blame(state.config.cache_path, health),
-        )
+        self._usage, self._paths, self._uid = usage, paths, paths.stranger_uid
+        self._pin = _OWNERS_PIN if self._uid is None else _FIRST_USERS_PIN + self._uid
+        self._blame = Blame(state.config.cache_path, health)
         self._counts = Counter(dict.fromkeys(keys, 0))
         self._done = threading.Event()
         self._error: str | None = None
@@ -105,7 +116,7 @@ class Job:
             known = self._known(path)
             if self._paths.walk(path, began) == MISSING and not known:
                 raise _not_found(path)
-        entries = self._below(paths)
+        entries = self._readable_below(paths)
         self._listings.expire(entries)
         for batch in self._batches(entries[np.asarray(tables.entry_node)[entries] != 0].tolist()):
             _all(self._prefetcher.each(lambda entry: self._tree.check(entry, began), batch))
@@ -115,12 +126,19 @@ class Job:
     def evict(self, paths: list[bytes]) -> None:
         tables = self._tables
         self._cache.flush()
-        for batch in self._batches(self._cached_below(paths)):
+        entries, others = self._cached_below(paths), None
+        if self._uid is not None:
+            with self._usage.lock:
+                self._usage.catch_up()
+                others = self._usage.room.used_by_others(self._uid, tables.counts[ENTRIES])
+        for batch in self._batches(entries):
             with tables.lock:
                 for entry in batch:
                     node = tables.entry_node[entry]
                     if tables.entry_pinned[entry]:
                         self._counts["pinned"] += 1
+                    elif others is not None and others[entry]:
+                        self._counts["in_use"] += 1
                     elif freed := self._cache.drop(node):
                         self._invalidations.node(node)
                         self._counts.update(files=1, bytes=freed)
@@ -130,22 +148,17 @@ class Job:
     def pin(self, paths: list[bytes]) -> None:
         tables = self._tables
         tops = self._found(paths, time.monotonic())
+        self._require_readable(paths, tops)
         self._listings.expire(tables.below(tops))
         files = self._files_below(tops)
         nodes = list(dict.fromkeys(tables.entry_node[entry] for entry in files))
-        pinned = tables.used(tables.entry_pinned, ENTRIES) != 0
-        others = np.setdiff1d(np.asarray(tables.entry_node)[np.flatnonzero(pinned)], [0, *nodes])
-        wanted, held = (self._bytes_on_disk(group) for group in (nodes, others.tolist()))
-        room = int(self._space.capacity_bytes * _MOST_PINNED_SHARE)
-        if wanted + held > room:
-            raise CachefsError(
-                f"cannot pin {format_size(wanted)}: {format_size(held)} is pinned already, and "
-                f"pins may take {format_size(room)} of this {format_size(self._space.limit_bytes)} "
-                "cache; unpin something, or mount with a larger --size"
-            )
         entries = np.asarray(tables.node_entry)[nodes]
-        added = entries[np.asarray(tables.entry_pinned)[entries] == 0]
-        self._editor.set_pinned(added, True)
+        with _pinning:
+            if self._uid is not None:  # another's pin stays theirs
+                entries = entries[np.isin(np.asarray(tables.entry_pinned)[entries], [0, self._pin])]
+            self._require_room(entries)
+            before = np.asarray(tables.entry_pinned)[entries]
+            self._editor.set_pinned(entries, self._pin)
         began = time.monotonic()
         self._fetch_whole(nodes)
         unsaved: Exception | None = self._checkpoints.flush()
@@ -153,8 +166,37 @@ class Job:
         if refusal and (tables.how_stored(np.array(nodes, int)) != Stored.WHOLE).any():
             unsaved = refusal
         if unsaved:
-            self._editor.set_pinned(added, False)
+            self._editor.set_pinned(entries, before)
             raise unsaved
+
+    def _require_room(self, entries: np.ndarray) -> None:
+        """For these to be the caller's pins, beside all that there are."""
+        tables = self._tables
+        pins = tables.used(tables.entry_pinned, ENTRIES)
+        rest = np.setdiff1d(np.flatnonzero(pins), entries)
+        wanted, held = self._bytes_on_disk(entries), self._bytes_on_disk(rest)
+        room = int(self._space.capacity_bytes * _MOST_PINNED_SHARE)
+        if self._uid is None and wanted + held > room:
+            raise CachefsError(
+                f"cannot pin {format_size(wanted)}: {format_size(held)} is pinned already, and "
+                f"pins may take {format_size(room)} of this {format_size(self._space.limit_bytes)} "
+                "cache; unpin something, or mount with a larger --size"
+            )
+        if self._uid is None or not wanted:
+            return
+        own = self._bytes_on_disk(rest[pins[rest] == self._pin])
+        with self._usage.lock:
+            self._usage.catch_up()
+            uids = self._usage.room.users() - {0, os.geteuid()}
+        users = {_OWNERS_PIN, self._pin, *(_FIRST_USERS_PIN + uid for uid in uids)}
+        users.update(np.unique(pins[rest]).tolist())
+        share = max(min(room // len(users), (room - held + own) // 2), 0)  # more users may come
+        if wanted + own > share:
+            raise CachefsError(
+                f"cannot pin {format_size(wanted)}: you have pinned {format_size(own)}, and your "
+                f"share of this {format_size(self._space.limit_bytes)} cache is "
+                f"{format_size(share)}; unpin something, or ask the mount's owner to pin it"
+            )
 
     def _fetch_whole(self, nodes: list[int]) -> None:
         tables, backlog, errors = self._tables, Backlog(), list[Exception | None]()
@@ -173,14 +215,20 @@ class Job:
 
     def unpin(self, paths: list[bytes]) -> None:
         tables = self._tables
-        with_aliases = self._below(paths)
+        with_aliases = tables.below(self._tops(paths))
         nodes = np.asarray(tables.entry_node)[with_aliases]
         entries = np.union1d(with_aliases, np.asarray(tables.node_entry)[nodes])
-        entries = entries[np.asarray(tables.entry_pinned)[entries] != 0]
-        self._editor.set_pinned(entries, False)
+        pins = np.asarray(tables.entry_pinned)[entries]
+        ours = pins != 0 if self._uid is None else pins == self._pin
+        if (pins[~ours] != 0).any():
+            with contextlib.suppress(CachefsError):  # own pins go even if they are unreadable now
+                seen = np.intersect1d(self._readable_below(paths), entries[~ours & (pins != 0)])
+                self._counts["pinned"] = len(seen)
+        entries, before = entries[ours], pins[ours]
+        self._editor.set_pinned(entries, 0)
         unsaved = self._checkpoints.flush()
         if unsaved and unsaved.errno != errno.ENOSPC:  # a lack of room is what unpinning mends
-            self._editor.set_pinned(entries, True)
+            self._editor.set_pinned(entries, before)
             raise unsaved
         size = int(np.asarray(tables.sizes)[np.asarray(tables.entry_node)[entries]].sum())
         self._counts.update(files=len(entries), bytes=size)
@@ -226,7 +274,7 @@ class Job:
         entry = ROOT
         for name in filter(None, path.split(b"/")):
             entry = entry and self._tables.find(entry, name)
-        return entry
+        return entry if self._paths.may_know(entry) else MISSING
 
     def _found(self, paths: list[bytes], since: float | None) -> list[int]:
         entries = [self._paths.walk(path, since) for path in paths]
@@ -235,17 +283,51 @@ class Job:
                 raise _not_found(path)
         return entries
 
-    def _below(self, paths: list[bytes]) -> np.ndarray:
-        """What is known at or below the paths, even if the origin no longer has it."""
+    def _tops(self, paths: list[bytes]) -> list[int]:
+        """What is known at the paths, even if the origin no longer has it."""
         tables, tops = self._tables, []
         for path in paths:
             entry = self._known(path)
             is_link = stat.S_ISLNK(tables.modes[tables.entry_node[entry]])
             tops += [entry] if entry and not is_link else self._found([path], None)
-        return tables.below(tops)
+        return tops
+
+    def _readable_below(self, paths: list[bytes]) -> np.ndarray:
+        tables, tops = self._tables, self._tops(paths)
+        entries, named = tables.below(tops), set(tops)
+        if self._uid is None:
+            return entries
+        self._require_readable(paths, tops)
+        is_listable = functools.cache(self._paths.may_read)
+
+        def is_reached(entry: int) -> bool:
+            while entry not in named:
+                entry = tables.entry_parent[entry]
+                if not entry or not is_listable(entry):
+                    return False
+            return True
+
+        return np.array(self._readable(list(filter(is_reached, entries.tolist()))), entries.dtype)
+
+    def _readable(self, entries: list[int]) -> list[int]:
+        if self._uid is None:
+            return entries
+        return [
+            entry
+            for batch in self._batches(entries)
+            for entry in itertools.compress(
+                batch, _all(self._prefetcher.each(self._paths.may_read, batch))
+            )
+        ]
+
+    def _require_readable(self, paths: list[bytes], entries: list[int]) -> None:
+        for path, entry in zip(paths, entries, strict=True):
+            if not self._paths.may_read(entry):
+                name = os.fsdecode(path) or "the origin's top folder"
+                raise CachefsError(f"you may not read {name}; ask its owner for access")
 
     def _cached_below(self, paths: list[bytes]) -> list[int]:
-        tables, entries = self._tables, self._below(paths)
+        tables, entries = self._tables, self._readable_below(paths)
         nodes = np.asarray(tables.entry_node)[entries]
         nodes = np.unique(nodes[np.asarray(tables.node_stamp)[nodes] != 0])
         return np.asarray(tables.node_entry)[nodes].tolist()
@@ -261,14 +343,17 @@ class Job:
         while entries:
             for batch in self._batches(entries):
                 _all(self._prefetcher.each(self._tree.check, batch))
+            listed, entries = len(entries), self._readable(entries)
+            self._counts["forbidden"] += listed - len(entries)
             modes = [tables.modes[tables.entry_node[entry]] for entry in entries]
             files += [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISREG(mode)]
             folders = [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISDIR(mode)]
             entries = [e for found in _all(self._prefetcher.each(children, folders)) for e in found]
         return files
 
-    def _bytes_on_disk(self, nodes: list[int]) -> int:
+    def _bytes_on_disk(self, entries: np.ndarray) -> int:
         prefetcher, tables = self._prefetcher, self._tables
+        nodes = np.setdiff1d(np.asarray(tables.entry_node)[entries], [0]).tolist()
         counts = ((node, tables.block_count(tables.sizes[node])) for node in nodes)
         return sum(prefetcher.cost(node, list(range(count))) for node, count in counts if count)
 

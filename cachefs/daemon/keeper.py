@@ -82,11 +82,11 @@ class Keeper:
         fetcher = Fetcher(state, origin, tree, versions, cache, handles, shared)
         prefetcher = Prefetcher(state, origin, fetcher, cache, health)
         checks = prefetcher.checks
-        lookahead = LookAhead(state, Paths(state, origin, tree), prefetcher, cache, space, usage)
+        paths = partial(Paths, state, origin, tree)
+        lookahead = LookAhead(state, paths, prefetcher, cache, space, usage)
         bottleneck = Bottleneck(state.board, usage, lookahead)
         feed_queue = FeedQueue(state, tree, fetcher, checks, space, usage, lookahead, bottleneck)
 
-        paths = partial(Paths, state, origin, tree)
         service = Service(state.tables, usage, feed_queue, listings, listing_store, paths)
         inference = Inference(starter, service)
 
@@ -95,7 +95,7 @@ class Keeper:
             Warming, state, prefetcher, cache, space, usage, checkpoints, invalidations, health
         )
         job = partial(
-            Job, state, origin, tree, versions, listings, fetcher, prefetcher, cache, space,
+            Job, state, origin, tree, versions, listings, fetcher, prefetcher, cache, space, usage,
             checkpoints, invalidations, health,
         )  # fmt: skip
         self.commands = Commands(

@@ -11,16 +11,18 @@ from __future__ import annotations
 import stat
 import threading
 import time
+from collections.abc import Callable
 
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.fetch.prefetch import Prefetcher
+from cachefs.origin.caller import Caller
 from cachefs.origin.workers import Backlog
 from cachefs.plan.plan import FOLLOWING, Plan
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Stored
-from cachefs.tree.paths import Paths
+from cachefs.tree.paths import MISSING, Paths
 from cachefs.tree.tree import LEAST_TTL_S
 
 READER_PAUSE_S = 2.0  # a reader that has been quiet for longer has stopped
@@ -34,13 +36,14 @@ class LookAhead:
     def __init__(
         self,
         state: MountState,
-        paths: Paths,
+        paths_for: Callable[[Caller], Paths],
         prefetcher: Prefetcher,
         cache: BlockCache,
         space: Space,
         usage: Usage,
     ) -> None:
-        self._tables, self._paths, self._prefetcher = state.tables, paths, prefetcher
+        self._tables, self._paths_for, self._prefetcher = state.tables, paths_for, prefetcher
+        self._paths: dict[Plan, Paths] = {}  # each resolves as the plan's user
         self._cache, self._space, self._usage = cache, space, usage
         self._ttl_s = state.config.ttl_s
         self._backlog = Backlog()
@@ -62,6 +65,9 @@ class LookAhead:
         with self._usage.lock:
             delays = self._usage.follower.delays()
         files, window_bytes = self._usage.window(self._space.capacity_bytes) if delays else (0, 0)
+        self._paths = {
+            p: self._paths.get(p) or self._paths_for(Caller(p.uid, 0, 0)) for p in delays
+        }
         moved = False
         for plan, delay in delays.items():
             if self._is_wanted(plan) and self._cache.is_accepting:
@@ -101,7 +107,7 @@ class LookAhead:
             if start >= window_end and self._room_for(plan) <= 0:
                 return False
 
-        resolved = prefetcher.each(lambda e: self._paths.resolve(e, None), entries.tolist(), True)
+        resolved = prefetcher.each(lambda e: self._resolve(plan, e), entries.tolist(), True)
         chosen = []
         for position, entry in zip(positions.tolist(), resolved, strict=True):
             node = 0 if isinstance(entry, OSError) or entry <= 0 else tables.entry_node[entry]
@@ -123,6 +129,11 @@ class LookAhead:
             if plan.fetched_to == cursor:  # else the reader went back meanwhile
                 plan.fetched_to = stop
         return stop > start
+
+    def _resolve(self, plan: Plan, entry: int) -> int:
+        paths = self._paths[plan]
+        found = paths.resolve(entry, None)
+        return found if found > 0 and paths.may_read(found) else MISSING
 
     def _room_for(self, plan: Plan) -> int:
         return min(self._spare_bytes, self._allowed.get(plan, 0))

@@ -34,6 +34,7 @@ from cachefs.state.tables import Stored
 from cachefs.tree.checkpoint import Checkpoints
 from cachefs.tree.paths import MISSING, OUTSIDE, Paths
 
+_FORBIDDEN = -2  # in place of an entry, like MISSING and OUTSIDE
 _EXAMPLES = 5
 _QUEUED_BLOCKS = 256
 _LIST_PAUSE_S = 0.2
@@ -49,6 +50,7 @@ _COUNTS = (
     "outside",
     "busy",
     "unstored",
+    "forbidden",
 )
 
 
@@ -181,6 +183,8 @@ class Warming:
 
     def _resolve(self, entry: int) -> int:
         found = MISSING if self.cancelled else self._paths.resolve(entry, self._began_at)
+        if found > 0 and not self._paths.may_read(found):
+            return _FORBIDDEN
         if found > 0:
             self._prefetcher.prove(self._tables.entry_node[found])
         return found
@@ -188,6 +192,12 @@ class Warming:
     def _file_node(self, position: int, entry: int, found: int | OSError) -> int:
         """The node to fetch for a position; anything but a file is counted and gives 0."""
         tables = self._tables
+        if found == _FORBIDDEN:
+            self._note("missing", entry)
+            with self._usage.lock:
+                self._counts["forbidden"] += 1
+                self.plan.replace(position, MISSING)
+            return 0
         if isinstance(found, OSError) or found in (MISSING, OUTSIDE):
             kind = "outside" if found == OUTSIDE else "failed" if found else "missing"
             self._note(kind, entry)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import pwd
 import stat
 
 import numpy as np
 
 from cachefs.channel import below
 from cachefs.origin.caller import Caller, acting_as
-from cachefs.origin.folder import Origin
+from cachefs.origin.folder import ABSENT, Origin
 from cachefs.origin.links import MOST_LINKS
-from cachefs.state.columns import ROOT
+from cachefs.state.columns import NO_XATTRS, PRIVATE, ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
 
@@ -19,6 +20,7 @@ MISSING, OUTSIDE = 0, -1  # in place of an entry
 
 _MOST_REMEMBERED_FOLDERS = 1 << 18
 _MANY_PATHS = 1000  # worth the fixed cost of arrays
+_NO_GROUP = 65534
 _NOT_NAMES = {b"", b".", b".."}
 
 
@@ -31,9 +33,16 @@ class Paths:
         self._tables, self._editor = state.tables, state.editor
         self._origin, self._tree = origin, tree
         self._mountpoint = state.config.mountpoint
-        self._stranger = None if caller is None or caller.is_owner else caller
+        self._stranger, self._groups = None, list[int]()
+        if caller and not caller.is_owner:
+            self._stranger, self._groups = _identity(origin, caller)
         self._searchable: dict[int, bool] = {}
         self._folders: dict[bytes, int] = {b"": ROOT}
+
+    @property
+    def stranger_uid(self) -> int | None:
+        """The caller's, unless that is the mount's owner or root."""
+        return self._stranger.uid if self._stranger else None
 
     def register(self, paths: list[bytes]) -> list[int]:
         """An entry for each path, at memory speed: whether it exists is found out later."""
@@ -101,6 +110,36 @@ class Paths:
             names += target.split(b"/")[::-1]
         return entry
 
+    def may_read(self, entry: int) -> bool:
+        """Whether the caller could open this file, or list this folder. May ask the origin."""
+        tables, caller = self._tables, self._stranger
+        if caller is None:
+            return True
+        node = tables.entry_node[entry]
+        mode = tables.modes[node]
+        if not self.may_know(entry) or (stat.S_ISDIR(mode) and not self._may_search(entry)):
+            return False
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            return True  # there is nothing to read
+        if mode & 0o444 == 0o444 and tables.has(node, NO_XATTRS) and not tables.has(node, PRIVATE):
+            return True
+        if os.geteuid() != 0:
+            return self._mode_lets_read(node, caller)
+
+        def attempt() -> None:
+            with acting_as(caller, self._groups), self._origin.open(path, os.O_RDONLY):
+                pass
+
+        try:
+            path = tables.path(entry)
+            self._origin.retrying(attempt)
+        except PermissionError:
+            return False
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+        return True
+
     def may_know(self, entry: int) -> bool:
         """A file that the caller reached by one hard link may be known here by another."""
         while self._stranger and entry != ROOT:
@@ -141,14 +180,38 @@ class Paths:
             self._searchable[entry] = self._ask_origin(entry, self._stranger)
         return self._searchable[entry]
 
+    def _mode_lets_read(self, node: int, caller: Caller) -> bool:
+        attrs = self._tables.attrs(node)
+        is_member = attrs.gid in (caller.gid, *self._groups)
+        shift = 6 if attrs.uid == caller.uid else 3 if is_member else 0
+        return bool(attrs.mode & stat.S_IROTH << shift)
+
     def _ask_origin(self, entry: int, caller: Caller) -> bool:
         tables = self._tables
         if os.geteuid() != 0:  # we cannot act as the caller, so only public folders will do
             return bool(tables.modes[tables.entry_node[entry]] & stat.S_IXOTH)
         path = tables.path(entry)
         try:
-            with self._origin.open(path, os.O_PATH) as folder, acting_as(caller):
+            with self._origin.open(path, os.O_PATH) as folder, acting_as(caller, self._groups):
                 os.close(os.open(".", os.O_PATH, dir_fd=folder.fd))
         except OSError:
             return False
         return True
+
+
+def _identity(origin: Origin, caller: Caller) -> tuple[Caller, list[int]]:
+    """With the groups, as work goes on after the command has ended.
+
+    Of a plan's user only the uid is known, so the rest comes from that user's latest command.
+    """
+    if caller.pid:
+        origin.users.note(caller)
+        return caller, caller.groups
+    for known, groups in origin.users.likely_first(caller.uid):
+        if known.uid == caller.uid:
+            return known, groups
+    try:
+        user = pwd.getpwuid(caller.uid)
+    except KeyError:
+        return caller._replace(gid=_NO_GROUP), []
+    return caller._replace(gid=user.pw_gid), os.getgrouplist(user.pw_name, user.pw_gid)

@@ -89,12 +89,11 @@ def test_a_right_that_is_withdrawn_at_the_origin_is_withdrawn_here(fast):
     eventually(lambda: (fast / "for now").stat().st_ctime_ns == changed_ns and is_refused(), 3)
 
 
-def test_commands_that_change_the_cache_are_the_owners(fast):
+def test_a_user_can_neither_verify_nor_touch_the_plans_of_another(fast):
     assert as_user(BOB, call, fast, "status")[0]["plans"][0]["name"] == "(uid 0)"
     assert as_user(BOB, call, fast, "plan.cancel")[0] == {"cancelled": 0}
-    for command in ("evict", "pin", "unpin", "refresh", "verify"):
-        with pytest.raises(ChannelError, match="only the mount's owner"):
-            as_user(BOB, call, fast, command, ["public"])
+    with pytest.raises(ChannelError, match="only the mount's owner"):
+        as_user(BOB, call, fast, "verify")
 
 
 def test_the_cache_folder_is_private(fast):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -22,11 +21,6 @@ def pytest_collection_modifyitems(config, items):
     absent = {item for item in ours if not is_available(_kind(item))}
     config.hook.pytest_deselected(items=list(absent))
     items[:] = [item for item in items if item not in absent]
-    with contextlib.suppress(FileNotFoundError):
-        patterns = (HERE / "expected_failures.txt").read_text().replace("[", "[[]").split()
-        for item in ours:
-            if any(fnmatchcase(item.name, pattern) for pattern in patterns):
-                item.add_marker(pytest.mark.xfail(reason="expected_failures.txt", run=False))
 
 
 def _kind(item):

@@ -11,7 +11,7 @@ from cachefs.orders.lists.folders import Folder, expand
 from cachefs.orders.lists.view import FILE, FOLDER, Tally, View, blobs, from_os
 
 COUNTS = ["files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside"]
-COUNTS += ["busy", "unstored"]  # which an older daemon does not give
+COUNTS += ["busy", "unstored", "forbidden"]  # which an older daemon does not give
 _FIRST_BATCH_PATHS = 64  # so that the daemon is fetching while it takes in the rest
 _SHOW_INTERVAL_S = 0.5
 
