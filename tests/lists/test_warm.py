@@ -208,3 +208,12 @@ def test_data_files_are_cached_themselves_and_shards_share_a_plan(mount, data):
     report = json.loads(cachefs("warm", "--json", *(fast / name for name in names)).stdout)
     assert [each["files"] for each in report["indexes"]] == [1, 3]
     assert (report["fetched"], report["cached"]) == (4, 0)
+
+
+def test_a_folder_is_listed_afresh_even_if_the_data_is_declared_immutable(mount, slow, data):
+    make_files(data, ["set/a/1.jpg"])
+    fast = mount(slow.path, "--ttl", "inf")
+    assert json.loads(warm(fast, fast / "set", "--json").stdout)["fetched"] == 1
+    make_files(data, ["set/a/2.jpg", "set/b/3.jpg"])
+    report = json.loads(warm(fast, fast / "set", "--strict", "--json").stdout)
+    assert (report["fetched"], report["cached"]) == (2, 1)
