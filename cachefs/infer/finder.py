@@ -84,9 +84,15 @@ class Finder:
 
     def step(self) -> bool:
         """False if there was nothing to do, or no time for it."""
-        is_pending = self._tracks.is_busy or self._recall or self._glance or self._long_search
-        patience_s = 0 if is_pending else _WATCH_S if self._tracks.all else _IDLE_S
-        self._take(self._keeper.news(self._findings(), patience_s))
+        is_pending = self._tracks.is_busy or self._recall or self._glance or self._may_search_long
+        is_asleep = time.monotonic() - self._opened_at > _IDLE_S
+        patience_s = (
+            0 if is_pending else _WATCH_S if self._tracks.all and not is_asleep else _IDLE_S
+        )
+        awaits_opens = any(map(unseeded.awaits_opens, self._sightings))
+        if not (is_pending or self._long_search or awaits_opens):
+            self._conclude(NO_MATCH)
+        self._take(self._keeper.news(self._findings(), patience_s, is_asleep))
         if self._recall and self._spare_s + _GRACE_S > 0:
             self._recall = self._advance(self._recall)
         elif self._tracks.is_busy:
@@ -97,13 +103,15 @@ class Finder:
             return False
         elif self._glance:
             self._glance = self._advance(self._glance)
-        elif self._long_search and self._sightings and self._size >= _OPENS_TO_SEARCH:
+        elif self._long_search and self._may_search_long:
             self._long_search = self._advance(self._long_search)
         else:
-            if not self._long_search:
-                self._conclude(NO_MATCH)
             return False
         return True
+
+    @property
+    def _may_search_long(self) -> bool:
+        return bool(self._long_search and self._sightings and self._size >= _OPENS_TO_SEARCH)
 
     @property
     def _spare_s(self) -> float:

@@ -1,6 +1,6 @@
 """What the keeper does for the finder. Each call is brief, and none asks the origin.
 
-The finder calls through a socket, and one thread of the keeper answers. Only `note` and `report`
+The finder calls through a socket, and one thread of the keeper answers. Only `note` and `findings`
 are for other threads.
 """
 
@@ -26,7 +26,7 @@ from cachefs.tree.paths import Paths
 
 GROUP_PREFIX = "inferred-"
 
-_MOST_BATCHES = 64  # of opens that the finder has yet to take
+_MOST_BATCHES = 1024  # of opens that the finder has yet to take
 _MOST_WARMED = 3
 _FILES_COMPARED = 16
 
@@ -60,7 +60,8 @@ class Service:
         self._follower = usage.follower
         self._batches: deque[np.ndarray] = deque(maxlen=_MOST_BATCHES)
         self._strays = 0
-        self._strayed = threading.Event()
+        self._wake = threading.Event()
+        self._wakes_for_any = False
         self._cpu_s = 0.0
         self.findings: dict[int, Findings] = {}  # by uid
 
@@ -70,22 +71,23 @@ class Service:
         opens["entry"] = np.asarray(self._tables.node_entry)[events["node"]]
         opens["thread"], opens["uid"], opens["predicted"] = events["pid"], events["uid"], predicted
         self._batches.append(opens)
-        if strays := len(opens) - int(predicted.sum()):
-            self._strays += strays
-            self._strayed.set()
+        self._strays += len(opens) - int(predicted.sum())
+        if self._wakes_for_any or not predicted.all():
+            self._wake.set()
 
     def wait_for_strays(self, count: int) -> None:
         self._strays = 0
         while self._strays < count:
-            self._strayed.wait()
-            self._strayed.clear()
-        self._strayed.set()  # they are the first news
+            self._wake.wait()
+            self._wake.clear()
+        self._wake.set()  # they are the first news
 
-    def news(self, findings: dict[int, Findings], patience_s: float) -> News:
-        """Returns early if there are opens that no plan predicted."""
-        self.findings = {**self.findings, **findings}
-        self._strayed.wait(patience_s)
-        self._strayed.clear()
+    def news(self, findings: dict[int, Findings], patience_s: float, any_open: bool) -> News:
+        """Returns early at an open that no plan predicted, or at `any_open`."""
+        self.findings, self._wakes_for_any = {**self.findings, **findings}, any_open
+        self._wake.wait(patience_s)
+        self._wakes_for_any = False
+        self._wake.clear()
         batches = [self._batches.popleft() for _ in range(len(self._batches))]
         with self._usage.lock:
             self._give_way()

@@ -18,6 +18,7 @@ from cachefs.infer.shuffles import Indices, Kind, Share, Shuffle
 
 _OPENS_TO_BELIEVE = 8  # that the foreseen epoch has begun
 _PAUSE_S = 2.0  # a reader that has been quiet for longer may have been replaced
+_RECENT_S = 60.0
 _MOST_TRACKS = 64
 _SAMPLES_AT_ONCE = 256  # whose names the keeper takes in a millisecond
 _KNOWN_AT_ONCE = 1 << 16
@@ -72,7 +73,7 @@ class Tracks:
             kin = next((each for each in own if _continues(each, shuffle)), None)
             first = kin.first if kin else shuffle
             track = Track(files, uid, share, first, first, first.usual_gap(len(files)))
-            self._retire_quiet(uid, but=kin)
+            self._make_way_for(track)
             self.all.append(track)
         if shuffle.kind is Kind.STEPPED:
             track.epoch = shuffle.seed + shuffle.offset - track.first.seed
@@ -99,10 +100,11 @@ class Tracks:
                 self._narrow(track, news.opens["entry"])
 
     def describe(self, uid: int) -> list[str]:
-        """A line for each job, with its ranks."""
+        """A line for each recent job, with its ranks."""
         jobs: dict[tuple[Shuffle, int], list[Share]] = {}
+        latest = max((track.read_at for track in self.all), default=0.0)
         for track in self.all:
-            if track.uid == uid and track.predicted:
+            if track.uid == uid and track.predicted and latest - track.read_at < _RECENT_S:
                 jobs.setdefault((track.first, track.share.period), []).append(track.share)
         return [first.describe(shares) for (first, _), shares in jobs.items()]
 
@@ -124,12 +126,13 @@ class Tracks:
         self._keeper.drop_plans(list(track.plans.values()))
         track.plans = {}
 
-    def _retire_quiet(self, uid: int, but: Track | None) -> None:
-        """A new job has begun. Should an old one go on after all, it is found again."""
+    def _make_way_for(self, new: Track) -> None:
+        """Drops earlier jobs on the same dataset. Should one go on after all, it is found again."""
         now = time.monotonic()
         for number, track in enumerate(reversed(list(self.all)), 1):
-            is_quiet = track.uid == uid and now - track.read_at > _PAUSE_S
-            if (is_quiet and not (but and track.first == but.first)) or number >= _MOST_TRACKS:
+            is_alike = (track.uid, len(track.files)) == (new.uid, len(new.files))
+            is_over = is_alike and track.first != new.first and now - track.read_at > _PAUSE_S
+            if is_over or number >= _MOST_TRACKS:
                 self._withdraw(track)
                 self.all.remove(track)
 
