@@ -89,8 +89,13 @@ def _refuse_mount_options(settings: dict[str, Any]) -> None:
 
 def _configs(origins: list[str], settings: dict[str, Any]) -> list[MountConfig]:
     for origin in origins:
-        if not os.path.isdir(origin):
-            raise CachefsError(f"the origin {origin} is not a folder; name the one with your data")
+        try:
+            os.close(os.open(origin, os.O_RDONLY | os.O_DIRECTORY))
+        except OSError as error:
+            raise CachefsError(
+                f"cannot open the origin {origin} ({error.strerror}); "
+                "name the folder with your data"
+            ) from None
     for inner, outer in itertools.permutations(origins, 2):
         if below(inner, outer):
             raise UsageError(f"{inner} lies inside {outer}; give only one of them as --origin")

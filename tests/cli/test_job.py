@@ -147,6 +147,7 @@ def test_without_root_a_job_may_do_just_what_its_user_may(node):
         "0" * 16
     )
     assert (node.data / "team/labels.cache").stat().st_uid == ALICE
+    assert job.sh("stat -c %u bobs") == str(ALICE)
     for line in "cat bobs/file", "cat shut/file", "touch new":
         assert "Permission denied" in job.sh(line)
 
@@ -262,7 +263,7 @@ def test_without_user_namespaces_it_says_what_to_do_instead(node):
 def test_mistakes_get_one_line_and_the_command_does_not_start(node):
     (node.home / "notes.txt").touch()
     mistakes = {
-        ("--origin", node.folder / "absent"): (1, "is not a folder"),
+        ("--origin", node.folder / "absent"): (1, "No such file"),
         ("--origin", node.data / "c0"): (2, "lies inside"),
         ("--origin", "s3://bucket/data"): (2, "docs/recipes.md"),
         ("--origin", node.home, "--metrics", "9464"): (2, "several origins"),

@@ -1,13 +1,14 @@
-"""The recipes of docs/recipes.md, as far as they can run without Docker and Slurm."""
+"""The recipes of docs/recipes.md, as far as they can run without Docker, a cluster and S3."""
 
 import json
 import os
 import re
-import subprocess
+import shutil
 from pathlib import Path
 
-from cachefs.channel import list_mounts
-from tests.cli.command import FILE_BYTES, FILES, PROGRAM, TIMEOUT_S, content
+import pytest
+
+from tests.cli.command import FILE_BYTES, FILES, PROGRAM, content
 from tests.cli.namespace import namespace
 
 
@@ -36,19 +37,34 @@ def test_a_container_that_sees_only_the_mount_can_warm_and_follows_a_remount(sit
         host.run(PROGRAM, "unmount", site.mount)
 
 
-def test_the_slurm_wrapper_passes_on_the_exit_code_and_cleans_up(site, tmp_path):
+def test_the_object_store_recipe_works_as_printed(site, tmp_path):
     recipes = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    wrapper = re.search(r"(?s)#!/bin/bash\n# Usage: with-cache.*?(?=```)", recipes)[0]
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    job = ["sh", "-c", 'cat "$DATA/train/2"; exit 7']
-    result = subprocess.run(
-        ["bash", "-c", wrapper, "with-cache", site.origin, *job],
-        env={"PATH": f"{os.path.dirname(PROGRAM)}:{os.defpath}", "SLURM_TMPDIR": scratch},
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-    )
-    assert result.returncode == 7 and result.stdout.endswith(content(2)), result.stderr
-    assert not [mount for mount in list_mounts() if mount.origin == str(site.origin)]
-    assert not [path for path in scratch.rglob("*") if path.is_file()]
+    lines = re.search(r"(?s)rclone mount s3:.*?(?=```)", recipes)[0]
+    lines = lines.replace("/mnt/bucket", f"{tmp_path}/bucket").replace("/fast", f"'{site.mount}'")
+    shutil.copytree(site.origin, tmp_path / "store/bucket/imagenet")
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "rclone.conf").write_text(f"[s3]\ntype = alias\nremote = {tmp_path}/store\n")
+    settings = f"RCLONE_CONFIG={tmp_path}/rclone.conf", f"PATH={Path(PROGRAM).parent}:{os.defpath}"
+    with namespace() as host:
+        try:
+            host.run("env", *settings, "CACHEFS_MIN_FREE=0", "sh", "-ec", lines)
+            assert host.run("cat", *[site.mount / "train/2"] * 2) == content(2) * 2
+            status = json.loads(host.run(PROGRAM, "status", site.mount, "--json"))
+            assert (status["opens"], status["origin_bytes"]) == (2, FILE_BYTES)
+        finally:
+            host.detach_fuse_mounts()
+
+
+@pytest.mark.parametrize("filesystem", ["lustre", "gpfs", "ceph", "beegfs"])
+def test_a_cache_on_a_clusters_filesystem_draws_a_warning(site, tmp_path, filesystem):
+    """The command is shown a mount table in which a tmpfs goes by that name."""
+    home, table = tmp_path / "home", tmp_path / "table"
+    home.mkdir()
+    rename = f"sed '\\, {home} ,s/ - tmpfs / - {filesystem} /' /proc/self/mountinfo > {table}"
+    show = f'{rename}; mount --no-mtab --bind {table} /proc/$$/mountinfo; exec "$@"'
+    with namespace() as host:
+        host.cover(home)
+        words = "mount", site.origin, site.mount, "--cache-dir", home / "cache", "--min-free", "0"
+        result = host.attempt("sh", "-ec", show, "-", PROGRAM, *words)
+        host.run(PROGRAM, "unmount", site.mount)
+    assert f"warning: the cache is on a network filesystem ({filesystem})" in result.stderr
