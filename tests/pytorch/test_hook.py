@@ -306,6 +306,7 @@ def test_python_3_7_with_pytorch_1_13(machine, method):
     hook("install", python)
     machine.scripts.callback(hook, "uninstall", python)
     assert_planned_and_unchanged(machine, python, method)
+    machine.mount()
     script = machine.start(*CONTAINER, *COMMAND, "run", "--quiet", python, workers=[method])
     reach_second_epoch(script)
     eventually(lambda: machine.plans().get("Numbered[300] epoch 1") == 300)
