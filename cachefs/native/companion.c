@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 enum { CROWDED_CHECKS = 3, PROCESSOR_FIELD = 37, RUNNABLE_FIELD = 3 };
-static const double FOLLOW_S = 0.003, STARVED_S = 0.25, LEAST_REST_S = 0.05, MOST_REST_S = 30;
+static const double FOLLOW_S = 0.002, STARVED_S = 0.25, LEAST_REST_S = 0.05, MOST_REST_S = 30;
 
 static struct visit {
     cpu_set_t allowed;
@@ -56,7 +56,11 @@ static bool is_of_use(uint64_t opens, double now) {
 }
 
 /* The scheduler moves the reader every few dozen files. */
-static bool follow(void) {
+bool follow_reader(void) {
+    double now = monotonic();
+    if (now - visit.followed_at < FOLLOW_S)
+        return true;
+    visit.followed_at = now;
     long cpu = read_field(visit.reader_fd, PROCESSOR_FIELD);
     if (cpu < 0 || cpu >= CPU_SETSIZE || !CPU_ISSET((size_t)cpu, &visit.allowed))
         return false;
@@ -79,15 +83,10 @@ static bool arrive(uint32_t thread) {
 }
 
 bool stay_with(uint32_t thread, uint64_t opens) {
+    if (!visit.reader_fd && !(arrive(thread) && follow_reader()))
+        return false;
     double now = monotonic();
-    if (now - visit.followed_at < FOLLOW_S)
-        return true;
-    if (!visit.reader_fd && !arrive(thread))
-        return false;
-    if (now - visit.checked_at >= RECHECK_MS * 1e-3 && !is_of_use(opens, now))
-        return false;
-    visit.followed_at = now;
-    return follow();
+    return now - visit.checked_at < RECHECK_MS * 1e-3 || is_of_use(opens, now);
 }
 
 void leave_reader(void) {

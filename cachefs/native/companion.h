@@ -14,8 +14,11 @@
 
 enum { COMPANION = 0, RECHECK_MS = 20 };
 
-/* Moves to the thread's CPU. False if it should leave. `opens` counts that thread's opens. */
+/* Before each request. False if it should leave. `opens` counts the thread's opens. */
 bool stay_with(uint32_t thread, uint64_t opens);
+
+/* On finding no request, which is rare while it shares the reader's CPU. False if it cannot. */
+bool follow_reader(void);
 
 /* Gives up the CPU, and sleeps for a while if it left because the machine is crowded. */
 void leave_reader(void);

@@ -30,6 +30,8 @@ int run_loop(struct loop *loop) {
         loop->intake->len = 0; /* tells a successor that it has nothing to finish */
         if (loop->parked_count)
             finish_reads(loop);
+        else
+            await_turn(loop->number);
         ssize_t length = read(loop->fd, loop->intake, REQUEST_BYTES);
         if (length > 0)
             handle_request(loop, (size_t)length);

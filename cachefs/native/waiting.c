@@ -123,14 +123,19 @@ void note_request(unsigned loop, uint32_t thread) {
     }
 }
 
-static void wait_as_companion(void) {
-    while (!is_alone() || !stay_with(lone_thread, lone_opens)) {
+void await_turn(unsigned loop) {
+    while (loop == COMPANION && !(is_alone() && stay_with(lone_thread, lone_opens))) {
         dismiss_companion();
         leave_reader();
         await_bell(COMPANION, FOR_EVER);
     }
-    waiters[COMPANION].beats += 1;
-    await_event(COMPANION, false, RECHECK_MS);
+}
+
+static void wait_as_companion(void) {
+    if (follow_reader())
+        await_event(COMPANION, false, RECHECK_MS);
+    else
+        dismiss_companion();
 }
 
 /* The lone reader pre-empts the companion with each answer, so its next request would wake this

@@ -13,6 +13,9 @@ enum { MOST_LOOPS = 64 };
 /* Call for each loop in turn, before any runs: a request wakes the first of them that is free. */
 bool open_waiting(unsigned loop, int fd, int loads_fd);
 
+/* Between requests, with none parked. Returns when the loop may take the next. */
+void await_turn(unsigned loop);
+
 /* Returns when there may be a request or, `for_disk`, a load that has ended. */
 void await_work(unsigned loop, bool for_disk);
 
