@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -33,27 +34,45 @@ def usable_cores() -> int:
 
 def available_memory_bytes() -> int:
     """What is free, or holds cached pages that the kernel could drop."""
-    available = _fields(PROC / "meminfo")["MemAvailable:"] << 10
-    for folder in cgroup_folders("memory"):
-        for limit, usage, prefix in _MEMORY_FILES:
-            with contextlib.suppress(OSError, ValueError):
-                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                if free < available:
-                    pages = _fields(folder / "memory.stat")
-                    cached = pages[f"{prefix}active_file"] + pages[f"{prefix}inactive_file"]
-                    available = min(available, free + cached)
+    available = _field(_read(f"{PROC}/meminfo"), "MemAvailable:") << 10
+    for folder, limit, usage, prefix in _memory_limits(_membership(), CGROUPS):
+        with contextlib.suppress(OSError, ValueError):
+            free = int(_read(f"{folder}/{limit}")) - int(_read(f"{folder}/{usage}"))
+            if free < available:
+                pages = _read(f"{folder}/memory.stat")
+                cached = sum(_field(pages, f"{prefix}{age}active_file") for age in ("", "in"))
+                available = min(available, free + cached)
     return max(available, 0)
 
 
 def cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it. In a container only the last may exist."""
-    with contextlib.suppress(FileNotFoundError):
-        for line in os.fsdecode((PROC / "self/cgroup").read_bytes()).splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (CGROUPS / controllers / each for each in (own, *own.parents))
+    for line in _membership().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / each for each in (own, *own.parents))
 
 
-def _fields(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+@functools.lru_cache(1)
+def _memory_limits(*unless_changed: object) -> list[tuple[Path, str, str, str]]:
+    """Remembered, since the keeper asks at every tick and most of these files do not exist."""
+    every = ((folder, *files) for folder in cgroup_folders("memory") for files in _MEMORY_FILES)
+    return [found for found in every if os.path.exists(found[0] / found[1])]
+
+
+def _membership() -> str:
+    try:
+        return _read(f"{PROC}/self/cgroup")
+    except FileNotFoundError:  # a kernel without cgroups
+        return ""
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
+def _field(text: str, name: str) -> int:
+    words = text.split()
+    return int(words[words.index(name) + 1])

@@ -33,6 +33,7 @@ _INODE_BYTES = 1200  # with its dentry
 _LOADED_PER_OPEN = 32
 _MOST_QUEUED_FILES, _MOST_QUEUED_BYTES = 8192, 256 << 20
 _EXPECTED_HITS_TO_JUDGE, _LEAST_HIT_SHARE = 64, 0.25
+_STRAY_DROPS, _STRAY_DROP_SHARE = 2, 0.02  # some kernels drop idle pages with RAM to spare
 _REST_S = (30.0, 3600.0)  # after a load that had to be stopped; it doubles each time
 _UNFIT_REST_S = 10.0
 _SURVEY_REST_FACTOR = 50  # a survey passes over all entries, so it gets this share of the time
@@ -154,7 +155,8 @@ class BulkLoad:
         self._moved_at = now if len(firsts) else self._moved_at
         load.hits += int((self._fed[firsts] == FED_AND_OPENED).sum())
         load.expected_hits += len(firsts) * load.stored / len(load.nodes)
-        is_dropped = self._board.total(Count.FED_BUT_DROPPED) != self._dropped_before
+        dropped = self._board.total(Count.FED_BUT_DROPPED) - self._dropped_before
+        is_dropped = dropped > _STRAY_DROPS + _STRAY_DROP_SHARE * load.hits
         is_sparse = load.hits < _LEAST_HIT_SHARE * load.expected_hits
         if load.opened >= _SHARE_INSIDE * len(load.nodes):
             self._rest_s = _REST_S[0]

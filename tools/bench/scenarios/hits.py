@@ -44,7 +44,7 @@ def wait(lab: Lab, file_bytes: int) -> Table:
     remounted = table.row("The same after a remount, MB", at_most=(0,))
     origin = lab.origin(lab.in_ram(dataset))
     systems = lab.filled(dataset, origin, dataset.paths(range(dataset.count)))
-    for repeat, name in lab.rounds(NAMES, once=(ORIGIN, RCLONE)):
+    for repeat, name in lab.rounds(NAMES, once=SLOW):
         system, order = systems[name], shuffled(dataset.count, repeat)
         if name == ORIGIN:
             order = order[::ORIGIN_SHARE]
@@ -140,7 +140,7 @@ def stream(lab: Lab) -> Table:
     origin = lab.origin(lab.in_ram(dataset), latency_s=0)
     systems = lab.filled(dataset, origin, [dataset.name])
     origin.set_latency(0.002)
-    for _, name in lab.rounds(NAMES):
+    for _, name in lab.rounds(NAMES, once=SLOW):
         pieces = dataset.pieces // (ORIGIN_SHARE if name == ORIGIN else 1)
         speed.add(name, pieces * PIECE_BYTES / 1e6 / _read_pieces(systems[name], pieces))
     return table
