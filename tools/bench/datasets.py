@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import random
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,12 +24,21 @@ PIECE_BYTES = 1 << 20
 _POOL_BYTES = 16 << 20
 _POOL_STRIDE_BYTES = 1_000_003  # odd, so no two of 16 M files start at the same place
 _DISTINCT_PHOTOS = 8
+_YEAR_S = 365 * 86400
 
 
 class Dataset(Protocol):
     """Its `repr` names it, so equal datasets are generated once."""
 
     def write(self, root: Path) -> None: ...
+
+
+def backdate(root: Path) -> None:
+    """Makes all below `root` a year old, as a dataset is: newer files are checked more often."""
+    then_s = time.time() - _YEAR_S
+    for folder, _, names in os.walk(root):
+        for name in (*names, "."):
+            os.utime(os.path.join(folder, name), (then_s, then_s), follow_symlinks=False)
 
 
 @cache

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.bench.datasets import Dataset
+from tools.bench.datasets import Dataset, backdate
 from tools.bench.systems import (
     BASELINE,
     CACHEFS,
@@ -75,6 +75,7 @@ class Lab(ExitStack):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             dataset.write(partial)
+            backdate(partial)
             partial.rename(folder)
         return folder
 
@@ -83,6 +84,7 @@ class Lab(ExitStack):
         folder = self.scratch(RAM_FOLDER)
         for dataset in datasets:
             dataset.write(folder)
+        backdate(folder)
         return folder
 
     def origin(
