@@ -93,6 +93,12 @@ def test_peek_gives_what_the_iterator_goes_on_to_yield(name):
     assert len(foreseen) > 30
 
 
+def test_a_last_turn_that_is_filled_up_from_the_start_is_foreseen():
+    iterator = itertools.islice(batched(ORDER), 1, None, 2)
+    order = peek(iterator, next(iterator), 2, batches=13)
+    assert order[-8:] == BATCHES[23] + BATCHES[0]
+
+
 def test_peek_rejects_a_list_that_is_not_the_order():
     iterator = batched(index + 100 for index in ORDER)
     assert peek(iterator, next(iterator), 1) is None

@@ -34,14 +34,17 @@ def as_indices(value: Any) -> list[int] | None:
         return None
 
 
-def peek(iterator: Any, batch: list[int], shards: int, enough: int = 1) -> Sequence[Any] | None:
+def peek(
+    iterator: Any, batch: list[int], shards: int, enough: int = 1, batches: int = 0
+) -> Sequence[Any] | None:
     """The indices that `iterator` yields from `batch` on, which it has just yielded.
 
     `shards` is the number of processes that are dealt whole batches in turn, as by Accelerate.
+    If the list does not last for all of this one's `batches`, it goes round to its start.
     An order of fewer than `enough` indices is taken for a buffer on the way.
     """
     for walks in _walks(pipeline(iterator), batch, shards):
-        orders = (_order(items, taken, batch, shards) for items, taken in walks)
+        orders = (_order(items, taken, batch, shards, batches) for items, taken in walks)
         order = max(filter(None, orders), key=len, default=None)
         if order and len(order) >= enough:
             return order
@@ -98,13 +101,15 @@ class _LookedUp(Sequence[Any]):
             return [None] * len(positions)
 
 
-def _order(items: Sequence[Any], taken: int, batch: list[int], shards: int) -> Sequence[Any] | None:
+def _order(
+    items: Sequence[Any], taken: int, batch: list[int], shards: int, batches: int
+) -> Sequence[Any] | None:
     if not 0 < taken <= len(items):
         return None
     if _is_batch(items[0]):
-        batches = _dealt(items, taken, batch, 1, shards)
-        return batches and as_indices(batches[:])
-    return _dealt(items, taken, batch, len(batch), shards) or _strided(items, taken, batch)
+        rows = _dealt(items, taken, batch, 1, shards, batches)
+        return rows and as_indices(rows[:])
+    return _dealt(items, taken, batch, len(batch), shards, batches) or _strided(items, taken, batch)
 
 
 def _is_batch(item: Any) -> bool:
@@ -112,7 +117,7 @@ def _is_batch(item: Any) -> bool:
 
 
 def _dealt(
-    items: Sequence[Any], taken: int, batch: list[int], width: int, shards: int
+    items: Sequence[Any], taken: int, batch: list[int], width: int, shards: int, batches: int
 ) -> Sequence[Any] | None:
     """The order, if `batch` is one of the last `shards` runs of `width` items."""
     for start in range(taken - width, max(taken - width * shards, 0) - 1, -width):
@@ -120,7 +125,10 @@ def _dealt(
             if shards == 1:
                 # A copy touches every item, and so every page shared with the forked workers.
                 return items[start:] if start else items
-            runs = range(start, len(items), width * shards)
+            turn = width * shards
+            end = start + (batches - 1) * turn + width
+            items = [*items[:], *items[: min(max(end - len(items), 0), turn)]]
+            runs = range(start, len(items), turn)
             return [item for run in runs for item in items[run : run + width]]
     return None
 

@@ -238,7 +238,7 @@ class Tracker:
         shards = max(attributes(each).get("num_processes", 1) for each in samplers)
         sizes = [size for size in map(length, [*samplers, self._dataset]) if size]
         enough = min(MIN_ORDER_INDICES, min(sizes, default=0) // 2)
-        order = peek(self._sampler_iter, batch, shards, enough)
+        order = peek(self._sampler_iter, batch, shards, enough, length(self._index_sampler) or 0)
         if twin and len(order or ()) != len(twin):
             order = twin.order()
             return order if as_indices(order[: len(batch)]) == batch else None
