@@ -73,6 +73,7 @@ STREAMS = {
     "split_then_buffer": lambda: read(shuffled(itertools.islice(listed(), 1, None, 2), 100)),
     "buffer_then_split": lambda: read(itertools.islice(shuffled(listed(), 8), 1, None, 2)),
     "samples_in_a_buffer": lambda: shuffled(read(SHARDS), 3),
+    "both_in_buffers": lambda: shuffled(read(shuffled(listed(), 8)), 2),
     "resampled": lambda: read(resampled()),
     "interleaved": interleaved,
 }
@@ -111,6 +112,8 @@ def test_all_shards_but_the_first_are_told_once_and_in_order(name, told):
     plan = told[0]
     if name == "resampled":  # it would go on for ever
         assert plan[:19] == urls[4::4]
+    elif name == "both_in_buffers":
+        assert plan == [shard["url"] for shard in shuffled(listed(), 8)][1:]
     elif name == "samples_in_a_buffer":
         assert plan == SHARDS[1:]
     else:

@@ -125,7 +125,7 @@ class Stream:
 
         held = held_by(iterator)
         if type(iterator) is types.GeneratorType:
-            site = iterator.gi_code
+            site = site, iterator.gi_code  # one function may shuffle both shards and samples
         inputs = sources(held)
         found = [s for n, each in enumerate(inputs) for s in self._find(each, (site, n), seen)]
         found = _outermost(found)
