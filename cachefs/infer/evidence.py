@@ -26,6 +26,7 @@ _JUDGED_PLACES = 1 << 15
 _JUDGED_OPENS = 64  # of each trail
 _FIRST_OPENS, _FIRST_OPENS_EACH = 64, 8
 _NOMINEES_PER_DEPTH = 3
+_PICKS_AT_ONCE = 1 << 16  # which stay in the processor's cache
 _ROUNDS_TO_BELIEVE = 6
 
 
@@ -64,15 +65,14 @@ class Sighting:
         """Which of these draws, as a shuffle's first, give a sample that was opened early."""
         return np.flatnonzero(self._is_first.take(picks(self.count, drawn[None])[0]))
 
-    def nominees(self, drawn: Words) -> Iterator[int]:
-        """The columns of draws whose first places hold more of the first opens than luck would."""
-        drawn = drawn[: self.count // 2]
-        picked = picks(self.count, drawn)
-        hits = self._is_first.take(picked)
-        counts, chance = np.zeros(drawn.shape[1], np.uint16), len(self._firsts) / self.count
+    def nominees(self, picked: Words) -> Iterator[int]:
+        """The columns of `picks` whose first places hold more of the first opens than is likely."""
+        pieces = np.array_split(picked, picked.size // _PICKS_AT_ONCE + 1)
+        hits = np.concatenate([self._is_first.take(piece) for piece in pieces])
+        counts, chance = np.zeros(picked.shape[1], np.uint16), len(self._firsts) / self.count
         named, depth = set(), 0
-        while depth < len(drawn) and len(counts):
-            start, depth = depth, min(max(2 * depth, 4), len(drawn))
+        while depth < len(picked) and len(counts):
+            start, depth = depth, min(max(2 * depth, 4), len(picked))
             counts += hits[start:depth].sum(0, np.uint16)
             most = int(counts.max())
             if most > 2 and _surprise_bits(depth, most, chance) > math.log2(len(counts)) - 2:

@@ -31,12 +31,12 @@ FOUND, SEARCHING, NO_MATCH, NO_LIST, UNSHUFFLED = (
 )
 
 _CPU_SHARE = 0.015  # of a core, over time, for searches that find nothing
-_SAMPLES_PER_BURST_S, _BURST_S = 60_000, (1.0, 10.0)  # a long list is worth more at once
+_SAMPLES_PER_BURST_S, _BURST_S = 60_000, (2.0, 10.0)  # a long list is worth more at once
 _GRACE_S = 1.0  # beyond the burst, for the next epoch of a shuffle that is known
 _OPENS_TO_GLANCE, _OPENS_TO_SEARCH = 8, 32
 _MOST_DATASETS, _MOST_SIGHTINGS = 3, 12
 # Of the global streams: before the small seeds; for each start. Later ones are tried only once.
-_FIRST_STRETCHES, _EARLY_STRETCHES = 32, 96
+_FIRST_STRETCHES, _EARLY_STRETCHES = 36, 96
 _REST_S, _TIRED_REST_S, _WATCH_S, _IDLE_S = 0.01, 0.2, 0.25, 5.0
 _LIFE_S, _LIFE_WITH_TRACKS_S = 60.0, 3600.0  # after the last open
 
@@ -72,7 +72,6 @@ class Finder:
         self._long_search: Search | None = None
         self._tried: set[unseeded.Clue] = set()
         self._late_stretches = self._stretches(_EARLY_STRETCHES, None)
-        self._longest_list = 0
         self._states: dict[int, str] = {}  # by uid
         self._opened_at = time.monotonic()
 
@@ -115,7 +114,7 @@ class Finder:
 
     @property
     def _spare_s(self) -> float:
-        burst_s = min(max(self._longest_list / _SAMPLES_PER_BURST_S, _BURST_S[0]), _BURST_S[1])
+        burst_s = min(max(self._lists.most_files / _SAMPLES_PER_BURST_S, _BURST_S[0]), _BURST_S[1])
         return burst_s - self._budget.debt_s
 
     def _is_done(self) -> bool:
@@ -231,14 +230,12 @@ class Finder:
         samples = {trail: own for trail, own in samples.items() if len(own) > 2}
         if not samples:
             return None
-        self._longest_list = max(self._longest_list, len(files))
         sighting = Sighting(len(files), list(samples.values()))
         self._sources[sighting] = files, list(samples)
         return sighting
 
     def _search_long(self) -> Search:
-        stretches = self._stretches(0, _FIRST_STRETCHES)
-        yield from search.global_streams(self._sightings, stretches)
+        yield from search.global_streams(self._sightings, self._stretches(0, _FIRST_STRETCHES))
         yield from search.small_seeds(self._sightings)
         yield from self._search_deep()
 

@@ -80,8 +80,9 @@ class Lists:
     def __init__(self, tables: Tables, keeper: Service) -> None:
         self._tables, self._keeper = tables, keeper
         self._catalogues: dict[int | bytes, Catalogue] = {}  # by plan's number, or by root
-        self._made: dict[tuple[int | bytes, Layout], list[FileList]] = {}
+        self._made: dict[tuple[int | bytes, Layout], tuple[list[FileList], Iterator[Indices]]] = {}
         self._revision = 0
+        self.most_files = 0  # in any catalogue so far
 
     def renew(self, revision: int) -> None:
         """Have folders walked again if any listing has changed."""
@@ -96,6 +97,7 @@ class Lists:
         opened = [path_of(self._tables, entry) for entry in entries[:_OPENS_FOR_LAYOUT]]
         layout = Layout.of(opened)
         for number, files in self._keeper.warmed(entries[:_OPENS_FOR_LAYOUT], uid):
+            self.most_files = max(self.most_files, len(files))
             warmed = self._catalogue(number, functools.partial(_Warmed, self._tables, files))
             yield from self._lists(number, warmed, layout)
         if samples := list(filter(layout.tests()[0], opened)):
@@ -106,6 +108,7 @@ class Lists:
             walk = self._catalogue(root, lambda: _Walk(self._tables, self._keeper, root))
             while not walk.is_done:
                 walk.advance()
+                self.most_files = max(self.most_files, walk.count)
                 yield None
             yield from self._lists(root, walk, layout)
 
@@ -123,16 +126,14 @@ class Lists:
     def _lists(
         self, key: int | bytes, catalogue: Catalogue, layout: Layout
     ) -> Iterator[FileList | None]:
-        if (key, layout) in self._made:
-            yield from self._made[key, layout]
-            return
-        made: list[FileList] = []
-        for rows in catalogue.choices(layout):
+        """A caller may stop at any point, and the next goes on from there."""
+        made, choices = self._made.setdefault((key, layout), ([], catalogue.choices(layout)))
+        yield from made
+        for rows in choices:
             is_new = not any(np.array_equal(rows, other.rows) for other in made)
             if is_new and FEWEST_SAMPLES <= len(rows) <= MOST_FILES:
                 made.append(FileList(catalogue, rows, layout))
                 yield made[-1]
-        self._made[key, layout] = made
 
 
 class _Warmed:
@@ -163,15 +164,15 @@ class _Walk:
         self._folders: dict[bytes, range] = {}  # their rows
         self._pieces: list[np.ndarray] = [np.zeros(0, "S1")]
         self._listed: list[np.ndarray] = [np.zeros(0, np.int64)]  # the rows in listing order
-        self._count = 0
+        self.count = 0
         self.is_done = False
 
     def advance(self) -> None:
         for _ in range(_FOLDERS_AT_ONCE):
-            if not self._pending or self._count > MOST_FILES:
+            if not self._pending or self.count > MOST_FILES:
                 self._paths = np.concatenate(self._pieces)
                 self._pieces, self._listed = [], [np.concatenate(self._listed)]
-                self.entries, self.is_done = np.zeros(self._count, np.uint32), True
+                self.entries, self.is_done = np.zeros(self.count, np.uint32), True
                 return
             self._add(*self._pending.pop())
 
@@ -216,16 +217,16 @@ class _Walk:
         if names:
             paths = np.array(names)
             order = paths.argsort()
-            self._folders[path] = range(self._count, self._count + len(names))
+            self._folders[path] = range(self.count, self.count + len(names))
             self._pieces.append(paths[order])
-            self._listed.append(self._count + order.argsort())
-            self._count += len(names)
+            self._listed.append(self.count + order.argsort())
+            self.count += len(names)
 
     def _orders(self) -> Iterator[Indices]:
         def by_class(path: bytes) -> tuple[bytes, bytes]:
             return path[len(self._root) :].lstrip(b"/").partition(b"/")[0], path
 
-        listed, in_order = self._listed[0], np.arange(self._count)
+        listed, in_order = self._listed[0], np.arange(self.count)
         yield self._arranged(in_order, by_class)  # ImageFolder
         yield self._arranged(in_order, lambda path: path + b"/")  # sorted strings
         yield self._arranged(in_order, lambda path: path.split(b"/"))  # sorted pathlib paths

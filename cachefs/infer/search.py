@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from cachefs.infer.evidence import Match, Sighting
-from cachefs.infer.shuffles import Kind, Shuffle
+from cachefs.infer.shuffles import Kind, Shuffle, picks
 from cachefs.infer.twister import LAG, Words, draws, first_draws
 
 Search = Iterator[Match | None]
@@ -29,7 +29,7 @@ USUAL_SEEDS = (
 
 _ULTRALYTICS_SEED = 6148914691236517205 - 1 & 0xFFFFFFFF  # without ranks
 _LIKELY_SEEDS = sorted({*range(128), *USUAL_SEEDS, _ULTRALYTICS_SEED})
-_LIKELY_PLACES = 1 << 14  # so ranks of a very large world, and a late look
+_LIKELY_PLACES = 6144  # so ranks of a very large world, and a late look
 _WORKER_SEED_DRAWS = 2  # a loader takes these from the generator before its sampler does
 _START_PLACES = 16
 _EARLY_DRAWS = 64
@@ -93,7 +93,8 @@ def sequel(sighting: Sighting, earlier: Shuffle) -> Match | None:
         return None
     stream = draws(earlier.seed, earlier.offset, 2 * _EPOCHS_AHEAD * sighting.count)
     starts = sighting.may_start_with(stream[:-_START_PLACES])
-    for column in sighting.nominees(stream[starts + np.arange(_START_PLACES)[:, None]]):
+    drawn = stream[starts + np.arange(_START_PLACES)[:, None]]
+    for column in sighting.nominees(picks(sighting.count, drawn)):
         if found := sighting.match(earlier._replace(offset=earlier.offset + int(starts[column]))):
             return found
     return None
@@ -103,10 +104,13 @@ def among(
     sightings: Sequence[Sighting], seeds: Words, shuffle_at: Callable[[int], Shuffle]
 ) -> Match | None:
     """Try seeds for a shuffle that is read from its first place. Nearly all fail at that one."""
+    if not sightings:
+        return None
     first = first_draws(seeds, 1)[0]
+    left = np.concatenate([sighting.may_start_with(first) for sighting in sightings])
+    drawn = first_draws(seeds[left], _START_PLACES)
     for sighting in sightings:
-        left = sighting.may_start_with(first)
-        for column in sighting.nominees(first_draws(seeds[left], _START_PLACES)):
+        for column in sighting.nominees(picks(sighting.count, drawn)):
             if found := sighting.match(shuffle_at(int(left[column]))):
                 return found
     return None
@@ -118,14 +122,16 @@ def _likely_draws() -> Words:
 
 
 def _own_seeds(sightings: Sequence[Sighting], seeds: Sequence[int], drawn: Words) -> Search:
-    for sighting in list(sightings):
-        for kind, offset, stop in (
-            (Kind.STEPPED, 0, None),
-            (Kind.GENERATOR, _WORKER_SEED_DRAWS, 4 * _START_PLACES),
-        ):
-            for column in sighting.nominees(drawn[offset:stop]):
-                yield sighting.match(Shuffle(kind, seeds[column], offset))
-        yield None
+    for kind, offset, places in (
+        (Kind.STEPPED, 0, len(drawn)),
+        (Kind.GENERATOR, _WORKER_SEED_DRAWS, _START_PLACES),
+    ):
+        for count in dict.fromkeys(sighting.count for sighting in sightings):
+            picked = picks(count, drawn[offset:][: min(places, count // 2)])
+            for sighting in [each for each in sightings if each.count == count]:
+                for column in sighting.nominees(picked):
+                    yield sighting.match(Shuffle(kind, seeds[column], offset))
+            yield None
 
 
 def _after_manual_seed(sightings: Sequence[Sighting], seeds: Words, drawn: Words) -> Match | None:
