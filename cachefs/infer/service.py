@@ -164,13 +164,20 @@ class Service:
         self.drop_plans([plan.number for plan in plans if _is_inferred(plan) and not plan.sealed])
 
     def _give_way(self) -> None:
-        """To `run`, the hook or `announce`, where they have given the same order."""
+        """Drops the plans that are yet to be read, where the order is given."""
         plans = self._follower.plans
         given = [plan for plan in plans if plan.is_live and not _is_inferred(plan)]
-        heads = {plan.files[:_FILES_COMPARED].tobytes() for plan in given}
         for plan in [plan for plan in plans if _is_inferred(plan) and plan.state == WAITING]:
-            if plan.files[:_FILES_COMPARED].tobytes() in heads:
+            if any(_makes_needless(other, plan) for other in given):
                 self._follower.remove(plan)
+
+
+def _makes_needless(given: Plan, inferred: Plan) -> bool:
+    """A warmed list does if it has the same order; a user's loader, if it has the same files."""
+    heads = given.files[:_FILES_COMPARED], inferred.files[:_FILES_COMPARED]
+    if given.group is None or given.uid != inferred.uid:
+        return np.array_equal(*heads)
+    return _share_listed(given, heads[1]) + _share_listed(inferred, heads[0]) > 0
 
 
 def _is_inferred(plan: Plan) -> bool:

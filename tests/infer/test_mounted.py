@@ -148,7 +148,7 @@ def test_it_stays_silent_when_the_order_is_announced(fast):
 def test_a_foreseen_plan_gives_way_to_an_announced_one(fast):
     assert_found(fast, NAMES)
     plan_named(fast, "epoch 1")
-    package.announce(shuffled(NAMES, 43), base=fast.path, group="train")
+    package.announce(shuffled(NAMES, 43)[1::2], base=fast.path, group="train")
     eventually(lambda: all(plan["state"] == "done" for plan in inferred(fast)))
 
 
