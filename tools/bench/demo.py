@@ -17,7 +17,7 @@ from PIL import Image
 
 from cachefs.orders.sampler import distributed_order
 from tools.bench import BenchError, machine
-from tools.bench.datasets import Photos
+from tools.bench.datasets import Photos, backdate
 from tools.bench.readers import train
 from tools.bench.scenarios.capacity import cache_bytes
 from tools.bench.systems import CACHEFS, DIRECT, Cachefs, run
@@ -55,6 +55,7 @@ def _compare(photos: Photos, scratch: Path) -> dict[str, float]:
     ssd, index = scratch / "ssd", scratch / "index.txt"
     click.echo(f"Making {photos.count:,} JPEG files behind a {LATENCY_S * 1e3:g} ms network mount")
     photos.write(ssd)
+    backdate(ssd)
     index.write_text("\n".join(photos.paths(range(photos.count))))
     with ExitStack() as stack:
         origin = stack.enter_context(SlowOrigin(ssd, scratch / "origin", LATENCY_S))
