@@ -32,6 +32,7 @@ from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions
 
 _LATE_CLOSE_S = 2.0  # `close` returns before we hear of it, and `ReplacedFiles` may add a second
+_USUAL_CLOSE_S, _BUSY_DELAYS_S = 0.05, (0.01, 0.05, 0.25, 0.7)
 _HIDDEN_PREFIXES = ".nfs", ".fuse_hidden"  # of files unlinked while open
 
 
@@ -122,18 +123,46 @@ class Namespace:
 
     def remove(self, parent: int, name: bytes, is_folder: bool, caller: Caller) -> None:
         place = self._tree.entry_of(parent), name
+        self._after_late_closes(place, lambda: self._remove(place, is_folder, caller))
+
+    def _remove(self, place: Name, is_folder: bool, caller: Caller) -> None:
         with self._changing(place) as (entry,):
             folder = self._folder(place)
             with self._losing_a_name(entry), acting_as(caller):
-                (_rmdir if is_folder else os.unlink)(name, dir_fd=folder.fd)
+                (_rmdir if is_folder else os.unlink)(place[1], dir_fd=folder.fd)
             if is_folder:
                 self._listings.forget(self._editor.ensure_entry(*place))
 
     def rename(
         self, parent: int, name: bytes, new_parent: int, new_name: bytes, flags: int, caller: Caller
     ) -> None:
-        tables, tree = self._tables, self._tree
-        old, new = (tree.entry_of(parent), name), (tree.entry_of(new_parent), new_name)
+        old, new = (self._tree.entry_of(parent), name), (self._tree.entry_of(new_parent), new_name)
+        self._after_late_closes(new, lambda: self._rename(old, new, flags, caller))
+
+    def _after_late_closes(self, losing: Name, change: Callable[[], None]) -> None:
+        """We hear of a close only after it has returned, and the origin later still.
+
+        Until then NFS keeps a removed file under a hidden name, and SMB refuses to replace it or
+        to move its folder. No lock may be held meanwhile, as closing needs the node's.
+        """
+        tables = self._tables
+        if not self._origin.traits.is_local:
+            with tables.lock:
+                node = tables.entry_node[tables.find(*losing)]
+            deadline = time.monotonic() + _USUAL_CLOSE_S
+            while node and tables.open_count(node) and time.monotonic() < deadline:
+                time.sleep(_USUAL_CLOSE_S / 50)
+            for delay_s in _BUSY_DELAYS_S:
+                try:
+                    return change()
+                except OSError as error:
+                    if error.errno not in (errno.EACCES, errno.EBUSY):
+                        raise
+                time.sleep(delay_s)
+        return change()
+
+    def _rename(self, old: Name, new: Name, flags: int, caller: Caller) -> None:
+        tables = self._tables
         with self._changing(old, new, moving=True) as entries, contextlib.ExitStack() as effects:
             folders = self._folder(old), self._folder(new)
             nodes = [tables.entry_node[entry] for entry in entries]
@@ -144,7 +173,7 @@ class Namespace:
             if not exchange and not same_file:
                 effects.enter_context(self._losing_a_name(entries[1]))
             with acting_as(caller):
-                linux.rename(folders[0].fd, name, folders[1].fd, new_name, flags)
+                linux.rename(folders[0].fd, old[1], folders[1].fd, new[1], flags)
             effects.close()
             if not same_file:
                 with tables.lock:
@@ -240,7 +269,10 @@ class Namespace:
         survives = is_linked or (
             not self._editor.retire_unless_open(node) if is_file else tables.open_count(node)
         )
-        with self._held(node) if is_file and survives else contextlib.nullcontext():
+        # Nor would SMB replace it. Whoever opens it meanwhile can read it by its other name.
+        needs_no_hold = is_linked and not (self._origin.traits.is_local or tables.open_count(node))
+        holds = is_file and survives and not needs_no_hold
+        with self._held(node) if holds else contextlib.nullcontext():
             try:
                 with self._keeping_content(node if survives else 0):
                     yield

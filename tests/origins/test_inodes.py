@@ -48,7 +48,7 @@ def test_a_file_does_not_read_as_its_twin_that_is_being_written(site, twins, rea
 @pytest.mark.parametrize("links", [1, 2])
 def test_twins_are_fetched_once_each(site, twins, links):
     for name in twins if links == 2 else []:
-        os.link(site.data / name, site.data / f"{name}.link")
+        os.link(site.origin / name, site.origin / f"{name}.link")
     with site.fetching_at_most(sum(map(len, twins.values()))):
         for _epoch in range(3):
             assert {name: site.read_from_daemon(name) for name in twins} == twins

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import functools
 import itertools
 import mmap
 import os
@@ -259,6 +260,46 @@ def test_a_file_that_was_just_written_is_read_back(site):
     script = "for n in 1 2 3 4; do echo hello $n > f$((n / 3)); cat f$((n / 3)); done"
     shell = subprocess.run(["sh", "-c", script], cwd=site.fast, capture_output=True, text=True)
     assert (shell.stderr, shell.stdout) == ("", "".join(f"hello {n}\n" for n in range(1, 5)))
+
+
+@on(*SMB, "nfs3", "nfs4", proved=True)
+def test_a_file_that_was_just_closed_can_be_replaced_moved_and_removed(site):
+    for step in range(5):
+        (folder := site.fast / f"saving{step}").mkdir()
+        for name in "new", "last":
+            (folder / name).write_bytes(name.encode())
+        os.replace(folder / "new", folder / "last")
+        (folder / "lock").write_bytes(b"held")
+        os.unlink(folder / "lock")
+        assert os.listdir(folder) == ["last"]
+        (folder / "state").write_bytes(b"state")
+        os.rename(folder, site.fast / f"saved{step}")
+        assert site.read(f"saved{step}/last") == b"new"
+
+
+@on(*SMB, "nfs4")
+@pytest.mark.parametrize("before", ["linked", "partly read"])
+def test_a_checkpoint_that_no_program_has_open_can_be_replaced(site, before):
+    site.put_old("last", noise(LARGE))
+    site.put_old("new", b"new")
+    assert sorted(os.listdir(site.fast)) == ["last", "new"]
+    if site.slow:
+        site.slow.set_bandwidth(50e6)  # so that fetching ahead outlasts the reader
+    try:
+        if before == "linked":
+            os.link(site.fast / "last", site.fast / "best")
+        else:
+            with opened(site.fast / "last") as fd:
+                os.read(fd, LARGE // 4)
+        replace = functools.partial(os.replace, site.fast / "new", site.fast / "last")
+        if (site.engine, before) == ("fusepy", "partly read"):
+            site.soon(lambda: replace() is None)  # libfuse holds a close back during a rename
+        else:
+            replace()
+    finally:
+        if site.slow:
+            site.slow.set_bandwidth(None)
+    assert site.read("last") == b"new"
 
 
 @on(*SMB, "rclone-writes")

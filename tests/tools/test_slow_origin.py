@@ -313,6 +313,15 @@ def test_ignore_case(quirky, backing):
     assert (root / "d/labels.txt").read_text() == (backing / "d/Labels.txt").read_text() == "new"
 
 
+def test_busy_files(quirky):
+    folder = quirky("busy_files") / "d"
+    with open(folder / "0"):
+        for source, target in (folder / "1", folder / "0"), (folder, folder.with_name("e")):
+            with pytest.raises(PermissionError):
+                source.rename(target)
+    (folder / "1").rename(folder / "0")
+
+
 def test_uploads_need_o_trunc_and_end_at_their_own_processs_close(quirky):
     file = quirky("uploads") / "d/0"
     with pytest.raises(PermissionError):

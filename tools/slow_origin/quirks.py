@@ -206,6 +206,18 @@ def _as_stored(folder: Node, name: bytes) -> bytes:
     return next((other for other in stored if os.fsdecode(other).casefold() == wanted), name)
 
 
+class BusyFiles(Passthrough):
+    """SMB: an open file cannot be replaced, and a folder that holds one cannot be renamed."""
+
+    def _rename(self, parent: Node, request: Request, flags: int) -> bytes:
+        new_parent = self.nodes.by_id[wire.U64.unpack_from(request.body)[0]]
+        name, new_name = request.names(wire.NAME_OFFSETS[request.opcode])[:2]
+        moved, replaced = self.nodes.known(parent, name), self.nodes.known(new_parent, new_name)
+        if any(file is replaced or file.parent is moved for file in self._files.values()):
+            raise OSError(errno.EACCES, "in use")
+        return super()._rename(parent, request, flags)
+
+
 @dataclass
 class _Upload:
     process: int
@@ -277,6 +289,7 @@ QUIRKS: dict[str, type[Passthrough]] = {
     "root_squash": RootSquash,
     "late_mtime": LateMtime,
     "ignore_case": IgnoreCase,
+    "busy_files": BusyFiles,
     "uploads": Uploads,
 }
 
