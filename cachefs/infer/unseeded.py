@@ -26,6 +26,7 @@ _SIEVES = 2
 _PLACES = [place + lag for place in range(_SIEVES + 1) for lag in (0, LAG)]
 # The batch size says which worker opened a place. The first stands for every larger one too.
 _BATCH_SIZES = (256, 64, 128, 32, 16, 8, 96, 48, 192, 100, 4, 24, 12, 200, 50, 2, 1)
+_USUAL_BATCH_SIZES = 6  # tried on the likeliest list before any on the next
 _IGNORED_BITS = np.uint32(6)  # so a sieve takes 64 MiB
 _PAIRS_AT_ONCE = 1 << 16
 
@@ -33,12 +34,12 @@ _PAIRS_AT_ONCE = 1 << 16
 def any_seed(sightings: Sequence[Sighting], tried: set[Clue]) -> Search:
     """The trails must be one loader's workers, in the order in which they were started."""
     while untried := [
-        (sighting, clue)
-        for batch_size in _BATCH_SIZES
-        for sighting in sightings
+        (turn + _USUAL_BATCH_SIZES * place, sighting, clue)
+        for place, sighting in enumerate(sightings)
+        for turn, batch_size in enumerate(_BATCH_SIZES)
         if (clue := _clue(sighting, batch_size)) and clue not in tried
     ]:
-        sighting, clue = untried[0]
+        _, sighting, clue = min(untried, key=lambda each: each[0])
         for seeds in _seeds(clue):
             yield _among(sighting, seeds) if len(seeds) else None
         tried.add(clue)
