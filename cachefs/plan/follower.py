@@ -267,7 +267,7 @@ class Follower:
         reader.trails = {}
 
     def _recall_company(self, plan: Plan, now: float) -> None:
-        """From the latest epoch of the same files that was read for long enough to tell."""
+        """From recent epochs of the same files that were read for long enough to tell."""
         lately = [
             other
             for other in self.plans
@@ -276,8 +276,8 @@ class Follower:
             and now - other.active_at < _BETWEEN_EPOCHS_S
         ]
         if len(plan) and (earlier := _continued_by(plan, lately)):
-            last = max(earlier, key=lambda other: other.active_at)
-            plan.company_before = max(last.company * min(len(last) / len(plan), 1), 1)
+            counts = (other.company * min(len(other) / len(plan), 1) for other in earlier)
+            plan.company_before = max(1, *counts)  # a straggler saw few of the others
 
     def _renew_patience(self) -> None:
         """An epoch is about to start, so threads that fitted no plan may well fit one now."""
