@@ -25,6 +25,7 @@ class Root:
         self.fd, self.traits = fd, traits_of(fd)
         self._path, self._health = config.origin, health
         self._is_covered = config.origin == config.mountpoint
+        self._is_shared = config.allow_other
         self._status = os.fstat(fd)
         self.devices = {self._status.st_dev}  # each of its mounts has a number of its own
         self.moves = 0  # counts up when `fd` comes to be another folder
@@ -68,6 +69,8 @@ class Root:
         mount = mount_of(found.fd)
         if mount and (mount.filesystem, mount.source) == (FILESYSTEM_TYPE, self._path):
             return True  # our own mount has been bound over it
+        if self._is_shared and os.readlink(found.path) != os.fsencode(self._path):
+            return False  # a symlink could lead everyone past a folder that is closed to them
         with Descriptor(os.open(found.path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
             # An empty folder, or another kind of filesystem, is what a share leaves when away.
             if device != self._status.st_dev and (

@@ -93,3 +93,16 @@ def test_the_mount_follows_a_filesystem_that_is_mounted_over_the_origin(site, fa
         assert isinstance(written, tuple) or (site.data / "data/written").exists()
     finally:
         run("umount", "--lazy", site.data / "data")
+
+
+@on("local", engines=["plain"])
+def test_a_mount_for_everyone_follows_no_symlink_that_takes_the_origins_place(site, tmp_path):
+    fill(site, "data", "old")
+    fill(site, "closed/inner", "secret")
+    os.chmod(site.data / "closed", 0o700)
+    with Mount(site.data / "data", tmp_path / "fast", tmp_path / "cache", "--allow-other") as fast:
+        os.rename(site.data / "data", site.data / "data.old")
+        os.symlink("closed/inner", site.data / "data")
+        time.sleep(PROMISED_S)
+        assert shown(fast) == tree("old")
+        assert fast.status()["warnings"]
