@@ -19,6 +19,7 @@ from cachefs.origin.folder import TRANSIENT, Origin
 from cachefs.state.columns import DIRTY, NO_XATTRS, PRIVATE, RETIRED, UNSURE
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
+from cachefs.tree.echoes import RecentNodes
 from cachefs.tree.handles import READER, Handles, new_handle
 from cachefs.tree.listing_store import Listing
 from cachefs.tree.listings import Listings
@@ -28,6 +29,7 @@ from cachefs.tree.tree import LONGEST_NAME_BYTES, Tree
 from cachefs.tree.versions import Versions
 
 _ACL = b"system.posix_acl_access"
+_RETRY_S = 2.0  # by when the kernel has repeated an open that got ESTALE
 
 
 class Operations:
@@ -56,6 +58,7 @@ class Operations:
         self._immutable = state.config.ttl_s == math.inf
         self._follows_links = state.config.follow_symlinks
         self._open_listings: dict[int, Listing] = {}
+        self._sent_back = RecentNodes(_RETRY_S)  # each with the thread that tried to open it
 
     def note_caller(self, caller: Caller) -> None:
         """Before each request."""
@@ -98,7 +101,7 @@ class Operations:
                 if not self._readers.may_finish(node):
                     tree.check(entry)
             except OSError as error:  # every read asks this, and one of cached bytes must not fail
-                if error.errno not in TRANSIENT or not tables.open_count(node):
+                if error.errno not in (errno.EACCES, *TRANSIENT) or not tables.open_count(node):
                     raise
             found = self.found(entry)
             if found and found[0] == node:
@@ -124,7 +127,8 @@ class Operations:
             raise
 
     def _open(self, node: int, flags: int, caller: Caller) -> int:
-        handle = READER
+        handle, attempt = READER, caller.pid << 32 | node
+        knows_size = flags & os.O_TRUNC or attempt in self._sent_back
         self._check_if_doubted(node)
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             handle = self._writing.open(node, flags, caller)
@@ -137,7 +141,12 @@ class Operations:
             except BaseException:
                 self.release(node, READER)
                 raise
-        self._invalidations.wait_for_node(node)  # or the kernel would go by the file's old size
+        # The kernel would go by the file's old size. Its notice may be stuck behind a slow read of
+        # another file, but the lookup that ESTALE brings about tells it too.
+        if not (self._invalidations.wait_for_node(node) or knows_size):
+            self._sent_back.add(attempt)
+            self.release(node, handle)
+            raise changed_at_origin()
         return handle
 
     def _check_if_doubted(self, node: int) -> None:

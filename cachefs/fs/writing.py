@@ -91,6 +91,7 @@ class Writing:
         access, truncating = flags & os.O_ACCMODE or os.O_RDWR, flags & os.O_TRUNC
         self._handles.require_room_for_writer()
         self.require_origin()
+        self._tree.confirm_names(node)
         with self._locks.hold(node):
             if truncating:
                 self.note_change(node)

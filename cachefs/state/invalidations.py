@@ -69,11 +69,14 @@ class Invalidations:
     def is_pending(self, node: int) -> bool:
         return self._tables.node_asked[node] != self._tables.node_sent[node]
 
-    def wait_for_node(self, node: int) -> None:
-        """Not for a request during which the kernel locks the node's pages."""
+    def wait_for_node(self, node: int) -> bool:
+        """False if it gave up. Not for a request during which the kernel locks the node's pages."""
         deadline = time.monotonic() + SHORT_TIMEOUT_S
-        while self.is_pending(node) and time.monotonic() < deadline:
+        while self.is_pending(node):
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(0.0005)
+        return True
 
     def wait_for_feeder(self, node: int) -> None:
         """Once the feeder would refuse `node`, wait out a store of its pages that is under way."""

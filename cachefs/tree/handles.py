@@ -133,6 +133,7 @@ class Handles:
             if handle & os.O_ACCMODE == os.O_RDWR and self._tables.has(node, DIRTY | RETIRED):
                 return file
         held = self._held.get(node)
+        of_any_version = of_any_version or self._origin.traits.is_local  # a disk has no such cache
         is_all_we_have = node in self._irreplaceable or self._tables.has(node, DIRTY | RETIRED)
         if held and (
             of_any_version or is_all_we_have or held.version == self._tables.attrs(node).version
@@ -154,7 +155,7 @@ class Handles:
         # A file that is being written is often about to be renamed, so needs no name to be read.
         is_written = flags == os.O_RDONLY and self._tables.has(node, DIRTY)
         if kept := self._any(node) if is_written else self.nameless(node):
-            return Descriptor(os.open(kept.path, flags))
+            return self._reopen(node, kept, flags)
         origin, path = self._origin, self._tree.path_of(node)
         try:
             file = origin.retrying(lambda: origin.open(path, flags))
@@ -172,6 +173,14 @@ class Handles:
                 raise
         self._editor.doubt(self._tables.node_entry[node])
         raise changed_at_origin()
+
+    def _reopen(self, node: int, kept: Descriptor, flags: int) -> Descriptor:
+        if flags != os.O_RDONLY:  # a change is the caller's alone
+            return Descriptor(os.open(kept.path, flags))
+        file = Descriptor(*self._origin.as_whoever_may(lambda: os.open(kept.path, flags)))
+        if file.user is not None:
+            self._editor.mark(node, PRIVATE)
+        return file
 
     def _room(self) -> int:
         return self._most_kept - self._writer_count - len(self._held)

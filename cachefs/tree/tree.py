@@ -5,12 +5,14 @@ Any keeper thread may call.
 
 from __future__ import annotations
 
+import contextlib
+import os
 import stat
 import time
 
 from cachefs.errors import changed_at_origin
 from cachefs.origin.folder import Origin, Seen
-from cachefs.state.columns import BARS_LOOKUP, RETIRED, ROOT
+from cachefs.state.columns import BARS_LOOKUP, PRIVATE, RETIRED, ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.inotify import Inotify
 from cachefs.tree.name_locks import NameLocks
@@ -92,9 +94,31 @@ class Tree:
             if is_recent or self._origin.traits.numbers_names:
                 self._inotify.take_queued()  # or the change that made this would outdate it
             self._readers.protect(node, path, seen)
+            if self._versions.is_vouched_for(node) and not self._may_open(path):
+                self._editor.mark(node, PRIVATE)  # no comparison will meet the refusal
         with tables.lock:
             found = entry() if seen or not name else tables.find(folder, name)
             return found if found and self._versions.observe(found, seen, asked_at) else 0
+
+    def _may_open(self, path: bytes) -> bool:
+        try:
+            with self._origin.open(path, os.O_RDONLY):
+                return True
+        except OSError:
+            return False
+
+    def confirm_names(self, node: int) -> None:
+        """ESTALE if one of a file's several names has gone to another file, or to none.
+
+        The kernel does not say by which name a file is opened, and a write meant for a name that
+        has moved on must not land in the file that keeps the others.
+        """
+        names, nodes = self._versions.names_of(node), {node}
+        for entry in names if len(names) > 1 else ():
+            with contextlib.suppress(PermissionError):
+                nodes.add(self.recheck(entry))
+        if len(nodes) > 1:
+            raise changed_at_origin()
 
     def follow_origin(self, now: bool = False) -> None:
         """If the origin's path has come to lead to another folder, trust nothing any longer."""

@@ -89,7 +89,8 @@ class Versions:
         self.truncated_until: dict[int, float] = {}
         self._vouched: set[int] = set()  # their ctime has moved, but surely not their bytes
         self.rewritten: set[int] = set()  # retired and open, and the origin has other bytes now
-        self._proving: set[int] = set()  # being compared, and not set aside again since
+        # By node: the stamp of what is being compared, unless it was set aside again since.
+        self._proving: dict[int, int] = {}
         self.written: set[int] = set()  # dirty nodes that we have written since the last `follow`
         # By node: it may have a name besides its `node_entry`, which only a scan can find.
         self._has_aliases = np.zeros(len(self._tables.node_flags), bool)
@@ -214,6 +215,9 @@ class Versions:
         if self._origin.traits.is_local and is_watched and is_only_name:
             self._vouched.add(node)
 
+    def is_vouched_for(self, node: int) -> bool:
+        return node in self._vouched
+
     def vouch_for_nothing(self) -> None:
         self._vouched.clear()
 
@@ -262,7 +266,7 @@ class Versions:
             editor.doubt(tables.node_entry[node])
             return
         # After a change of ours the link count is already the new one.
-        elif attrs.nlink > (1 if outside else 0) and (others := self._names_of(node)):
+        elif attrs.nlink > (1 if outside else 0) and (others := self.names_of(node)):
             editor.set_main_name(node, others[0])
             editor.doubt(others[0])
             return
@@ -280,7 +284,7 @@ class Versions:
         self.retire(node)
         self.distrust_copies(node)
         is_linked = tables.attrs(node).nlink > 1 and not stat.S_ISDIR(tables.modes[node])
-        for entry in self._names_of(node) if is_linked else [tables.node_entry[node]]:
+        for entry in self.names_of(node) if is_linked else [tables.node_entry[node]]:
             self._invalidations.entry(entry)
 
     @locked
@@ -326,14 +330,14 @@ class Versions:
     @locked
     def suspect(self, node: int) -> None:
         """Have the next check set its content aside, whatever the attributes then say."""
-        self._proving.discard(node)
+        self._proving.pop(node, None)
         self._vouched.discard(node)
         self._editor.mark(node, RACY)
 
     @locked
     def set_aside(self, node: int) -> None:
         """The bytes may have changed. What is stored is not used until `end_proof`."""
-        self._proving.discard(node)
+        self._proving.pop(node, None)
         if self._tables.node_stamp[node]:
             self._editor.mark(node, UNPROVEN | RACY)
         else:
@@ -342,14 +346,13 @@ class Versions:
 
     @locked
     def begin_proof(self, node: int) -> None:
-        self._proving.add(node)
+        self._proving[node] = self._tables.node_stamp[node]
 
     @locked
     def end_proof(self, node: int, is_equal: bool, is_racy: bool) -> bool:
         """Returns False if it came too late, as the file has changed again."""
-        if node not in self._proving:
+        if self._proving.pop(node, None) != self._tables.node_stamp[node]:
             return False
-        self._proving.remove(node)
         if not is_equal:
             self._cache.drop(node)
         self._editor.unmark(node, UNPROVEN | RACY)
@@ -357,7 +360,8 @@ class Versions:
             self._editor.mark(node, RACY)
         return True
 
-    def _names_of(self, node: int) -> list[int]:
+    @locked
+    def names_of(self, node: int) -> list[int]:
         tables = self._tables
         if not self._has_aliases[node]:
             entry = tables.node_entry[node]

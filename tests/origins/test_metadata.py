@@ -1,13 +1,15 @@
 """A change of metadata alone does not cost a dataset its place in the cache."""
 
+import errno
 import os
 
 import pytest
 
-from tests.harness import eventually
+from tests.faults.users import ALICE
+from tests.harness import COMMAND, Mount, eventually
 from tests.origins.servers import NFS, run
-from tests.origins.sites import SLACK_S, on
-from tests.semantics.sites import noise
+from tests.origins.sites import LARGE, SLACK_S, on
+from tests.semantics.sites import noise, opened, outcome
 
 SIZE = 20_000
 CHANGES = {
@@ -80,3 +82,23 @@ def test_new_bytes_of_the_same_size_and_mtime_do_not_hide_behind_a_chmod(site, d
     CHANGES["chmod"](site.data / "set")
     site.notice()
     assert [name for name in dataset if site.read(name) != dataset[name]] == []
+
+
+@on("local", engines=["plain"])
+@pytest.mark.parametrize("closed", ["d", "d/f"])
+def test_a_right_that_is_withdrawn_bars_new_opens_but_not_an_open_file(site, tmp_path, closed):
+    content = site.put_old("d/f", noise(LARGE))
+    site.put_old("d/small", b"secret")
+    run("chown", "-R", str(ALICE), site.data)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", *COMMAND]
+    with (
+        Mount(site.data, tmp_path / "fast", tmp_path / "cache", command=unprivileged) as fast,
+        opened(fast / "d/f") as fd,
+    ):
+        assert (fast.read("d/small"), os.pread(fd, 9, 0)) == (b"secret", content[:9])
+        for name in closed, "d/small":
+            os.chmod(site.data / name, 0o700)
+        for name in "d/small", "d/f":
+            site.soon(lambda name=name: outcome(fast.read, name) == ("errno", errno.EACCES))
+        assert os.fstat(fd).st_size == LARGE
+        assert os.pread(fd, 9, LARGE - 9) == content[-9:]

@@ -10,7 +10,7 @@ from cachefs.channel import ChannelError
 from tests.faults.users import ALICE, BOB, as_user
 from tests.origins.servers import SQUASHED
 from tests.origins.sites import LARGE, on
-from tests.semantics.sites import noise, outcome
+from tests.semantics.sites import noise, opened, outcome
 
 DENIED = "errno", errno.EACCES
 FILES = "private", "closed/file", "closed/deeper/file"
@@ -26,6 +26,18 @@ def _alices_files(site):
         os.chown(path, ALICE, ALICE)
     os.chmod(site.data / "private", 0o600)
     os.chmod(site.data / "closed", 0o700)
+
+
+@contextlib.contextmanager
+def appended_to_by_alice(path):
+    with contextlib.ExitStack() as stack:
+        os.seteuid(ALICE)
+        try:
+            fd = stack.enter_context(opened(path, os.O_WRONLY | os.O_APPEND))
+            os.write(fd, b" line")
+        finally:
+            os.seteuid(0)
+        yield
 
 
 def read_as(uid, site, name):
@@ -75,6 +87,13 @@ def test_a_user_writes_and_reads_back_in_her_own_folder(site):
 
     assert as_user(ALICE, work)
     assert os.stat(site.data / "closed/run/checkpoint").st_uid == ALICE
+
+
+@for_everyone
+def test_a_user_reads_her_own_log_while_it_is_being_written(site):
+    with appended_to_by_alice(site.fast / "private"):
+        assert read_as(ALICE, site, "private") == b"secret line"
+        assert outcome(site.read, "private") == DENIED
 
 
 @for_everyone

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.origins.servers import NFS, SHARES
-from tests.origins.sites import LARGE, on, which
+from tests.origins.sites import LARGE, Child, on, which
 from tests.semantics.sites import LOST_TO_A_RENAME, noise, opened, outcome
 
 STALE = "errno", errno.ESTALE
@@ -171,3 +171,48 @@ def test_a_file_that_is_rewritten_during_reads_is_never_padded_with_zeros(site, 
     # Any filesystem may show a racing reader the tail of the last page as it zeroes it.
     wrong = [read for read in seen - {STALE} if isinstance(read, tuple) or read.count(0) > 4096]
     assert described(wrong) == []
+
+
+@on("like-nfs", engines=["direct"])
+def test_a_file_that_grew_is_not_cut_while_a_read_of_another_hangs(site):
+    site.put_old("slow", noise(LARGE))
+    old = site.put_old("f", noise(100, 1))
+    assert site.read("f") == old
+    os.stat(site.fast / "f")  # after a read, the kernel asks for the attributes once more
+    site.slow.hold("read", site.relative("slow"))
+    reader = Child(read_head, site.fast / "slow")
+    try:
+        site.slow.wait_held()
+        os.chmod(site.origin / "slow", 0o600)  # the notice of this waits for the read
+        time.sleep(0.5)
+        with open(site.origin / "f", "r+b") as file:
+            file.write(new := noise(200, 2))
+        time.sleep(0.5)
+        assert which(site.read("f"), old=old, new=new) in ("old", "new")
+    finally:
+        site.slow.release()
+        reader.result()
+
+
+@on(*NFS)
+@pytest.mark.parametrize("written", ["last", "first"])
+@pytest.mark.parametrize("replaced", ["last", "first"])
+def test_a_write_goes_to_its_own_name_after_a_link_was_replaced_elsewhere(site, written, replaced):
+    site.put_old("first", b"old")
+    os.link(site.data / "first", site.data / "last")
+    assert site.read("first") == site.read("last")
+    site.replace(replaced, b"other")
+    (site.fast / written).write_bytes(b"written")
+    wanted = {"first": b"old", "last": b"old", replaced: b"other", written: b"written"}
+    assert {name: (site.data / name).read_bytes() for name in wanted} == wanted
+
+
+@on(*NFS)
+def test_a_write_to_the_old_name_spares_a_file_that_was_renamed_elsewhere(site):
+    site.put_old("f", b"precious")
+    os.link(site.data / "f", site.data / "link")  # so that any origin proves it the same file
+    assert site.read("f") == b"precious"
+    os.rename(site.data / "f", site.data / "backup")
+    site.soon(lambda: site.read("backup") == b"precious")
+    (site.fast / "f").write_bytes(b"new")
+    assert [(site.data / name).read_bytes() for name in ("f", "backup")] == [b"new", b"precious"]

@@ -99,6 +99,14 @@ def test_a_comparison_that_a_change_overtakes_proves_nothing():
     assert known.content() == "kept"
 
 
+def test_a_comparison_says_nothing_of_content_that_has_another_size():
+    known = Known(NFS)
+    known.see(**CHMOD)
+    known.versions.begin_proof(known.node)
+    known.see(size=200)
+    assert not known.versions.end_proof(known.node, is_equal=False, is_racy=False)
+
+
 @pytest.mark.parametrize(("identity", "is_shared"), [(1, True), (2, False), (0, False)])
 def test_two_names_share_a_node_only_on_proof(identity, is_shared):
     known = Known(NFS)
