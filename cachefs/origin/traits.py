@@ -10,8 +10,9 @@ from cachefs import linux
 from cachefs.channel import mount_of
 
 _FUSE = 0x65735546
-# FUSE, CIFS, SMB2, 9p, FAT and exFAT may number the same file differently tomorrow.
-_UNSTABLE_INODES = {_FUSE, 0xFF534D42, 0xFE534D42, 0x01021997, 0x4D44, 0x2011BAB0}
+_SMB = {0xFF534D42, 0xFE534D42}
+# FUSE, SMB, 9p, FAT and exFAT may number the same file differently tomorrow.
+_UNSTABLE_INODES = {_FUSE, *_SMB, 0x01021997, 0x4D44, 0x2011BAB0}
 # ext4, XFS, btrfs, tmpfs, ZFS, F2FS and bcachefs
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E}
 
@@ -23,6 +24,10 @@ class Traits(NamedTuple):
     has_stable_inodes: bool
     # As sshfs and rclone do: a file that takes another's name takes its inode number too.
     numbers_names: bool
+
+    @property
+    def is_smb(self) -> bool:
+        return self.magic in _SMB
 
 
 def traits_of(fd: int) -> Traits:

@@ -111,7 +111,19 @@ def test_a_folder_with_a_growing_file_is_warmed(site, growing):
         assert site.read("sample") == sample
 
 
-@on("local", *SHARES, heavy=["sshfs"])
+@on(*SHARES)
+def test_a_file_that_changed_while_it_was_open_is_stored_as_it_is_now(site):
+    """Samba does not tell those who have a file open of a change made on the server itself."""
+    old = site.put_old("f", noise(20_000))
+    with open(site.origin / "f", "rb") as bystander, open(site.fast / "f", "rb") as reader:
+        assert bystander.read() == reader.read() == old
+        new = site.overwrite("f", noise(30_000, 1))
+        site.notice()
+        assert which(site.read("f"), new=new) == "new"
+    assert which(site.read_from_daemon("f"), new=new) == "new"
+
+
+@on("local", *NFS, heavy=["sshfs"])
 @pytest.mark.parametrize("noticed", [True, False], ids=["refreshed", "unaided"])
 def test_an_open_file_follows_changes_in_place(site, noticed):
     sizes = {"same": 20_000, "longer": 30_000, "shorter": 100, "emptied": 0}
