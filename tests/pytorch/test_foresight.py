@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import pickle
 import random
 from collections import OrderedDict, defaultdict, namedtuple
@@ -14,7 +15,9 @@ import torch
 from torch.utils import data
 
 from cachefs.orders.pytorch.hook.guesses import Guesser
+from cachefs.orders.pytorch.hook.lengths import sampler_length
 from cachefs.orders.pytorch.hook.peek import as_indices, peek
+from cachefs.orders.pytorch.hook.tracker import Tracker
 from cachefs.orders.pytorch.hook.twins import Twin
 
 ORDER = random.Random(0).sample(range(100), 100)
@@ -137,6 +140,60 @@ def test_a_sampler_with_its_own_code_gets_no_twin():
             raise AssertionError
 
     assert Twin.of(Own(range(5))) is None
+
+
+class Dealer:
+    def __init__(self, inner=None):
+        self.inner, self.dice = inner, random.Random(0)
+
+    def deal(self):
+        return self.dice.sample(range(40), 40)
+
+    def __iter__(self):
+        return iter(self.inner or self.deal())
+
+    def __bool__(self):
+        return True
+
+    dealt = property(deal)
+
+
+COUNTS = {
+    "by a loop": lambda self: sum(1 for _ in self),
+    "by a list": lambda self: len(list(self)),
+    "by a method": lambda self: len(self.deal()),
+    "by a property": lambda self: len(self.dealt),
+}
+
+
+def dealer(count, inner=None):
+    return type("Counted", (Dealer,), {"__len__": count})(inner)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_sampler_that_shuffles_to_count_is_not_asked_its_length(count, wrapped):
+    sampler, once = dealer(COUNTS[count]), Dealer()
+    outer = dealer(lambda self: len(self.inner), sampler) if wrapped else sampler
+    loader = data.DataLoader(range(40), 4, sampler=outer)
+    iterator, tracker = iter(loader), Tracker(loader)
+    tracker.before_index(iterator)
+    batch = iterator._next_index()
+    tracker.after_index(batch)
+    assert batch == once.deal()[:4]
+    assert sampler.dice.getstate() == once.dice.getstate()
+
+
+def test_a_sampler_that_only_counts_is_asked_its_length():
+    dataset = data.TensorDataset(torch.arange(50))
+    samplers = [
+        data.RandomSampler(dataset),
+        data.DistributedSampler(range(100), 2, 0),
+        torch.arange(50),
+        dealer(lambda self: max(math.ceil(len(self.inner) / 2), 1), ORDER),
+    ]
+    for sampler in samplers:
+        assert sampler_length(data.BatchSampler(sampler, 4, False), dataset) == 13
 
 
 class Holder(data.Dataset):

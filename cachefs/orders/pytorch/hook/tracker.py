@@ -36,6 +36,7 @@ import weakref
 from typing import Any, Iterator, Sequence
 
 from .guesses import Examples, Guesser, length
+from .lengths import sampler_length
 from .link import link
 from .peek import as_indices, peek
 from .records import attributes, text
@@ -135,7 +136,7 @@ class Tracker:
             dataset=self._dataset_name,
             dataset_id=id(self._dataset),
             streamed=self._streamed,
-            sampled=length(self._samplers()[-1]),
+            sampled=self._length(self._samplers()[-1]),
             sharded=any(map(_is_sharded, self._samplers())),
             rank=_rank(),
             workers=[getattr(worker, "pid", 0) for worker in getattr(iterator, "_workers", ())],
@@ -216,7 +217,7 @@ class Tracker:
             history.epoch_step = epoch - history.epoch
         history.epoch, history.upcoming_head = epoch, None
         link.send("epoch", loader=self._name, foreseen=foreseen, interrupted=history.unfinished)
-        if not history.unfinished and length(self._index_sampler) is None:  # it is endless
+        if not history.unfinished and self._length(self._index_sampler) is None:  # it is endless
             self._epoch_starts.add(self._drawn)
 
         self._order, self._position, self._forecaster = order, 0, twin
@@ -236,9 +237,9 @@ class Tracker:
     def _foresee(self, batch: list[int], twin: Twin | None) -> Sequence[Any] | None:
         samplers = self._samplers()
         shards = max(attributes(each).get("num_processes", 1) for each in samplers)
-        sizes = [size for size in map(length, [*samplers, self._dataset]) if size]
-        enough = min(MIN_ORDER_INDICES, min(sizes, default=0) // 2)
-        order = peek(self._sampler_iter, batch, shards, enough, length(self._index_sampler) or 0)
+        sizes = list(map(self._length, [*samplers, self._dataset]))
+        enough = min(MIN_ORDER_INDICES, min(filter(None, sizes), default=0) // 2)
+        order = peek(self._sampler_iter, batch, shards, enough, sizes[0] or 0)
         if twin and len(order or ()) != len(twin):
             order = twin.order()
             return order if as_indices(order[: len(batch)]) == batch else None
@@ -255,6 +256,9 @@ class Tracker:
         link.send("abandon", loader=self._name)
         link.send("notice", text=f"{self._dataset_name} {reason}; {_ADVICE}")
         link.sync()
+
+    def _length(self, sampler: Any) -> int | None:
+        return sampler_length(sampler, self._dataset)
 
     def _samplers(self) -> list[Any]:
         """The loader's sampler and those that it wraps, outermost first."""
