@@ -190,8 +190,10 @@ def test_a_mount_that_hangs_does_not_hold_up_a_script_that_reads_elsewhere(machi
     for pid in machine.pids:
         os.kill(pid, signal.SIGSTOP)
         machine.scripts.callback(os.kill, pid, signal.SIGCONT)
-    code = "from torch.utils.data import DataLoader; print(sum(DataLoader(range(9))).item())"
-    assert machine.host.run(python, "-c", code) == "36\n"
+    # A wait in each of these epochs would add up to more than any command is given.
+    epochs = "sum(sum(DataLoader(range(9))).item() for _ in range(200))"
+    code = f"from torch.utils.data import DataLoader; print({epochs})"
+    assert machine.host.run(python, "-c", code) == "7200\n"
 
 
 def fake_torch(folder):

@@ -23,6 +23,7 @@ from . import SOCKET_VARIABLE
 
 SEND_TIMEOUT_S = 10.0
 SYNC_TIMEOUT_S = 1.0  # the most that a slow daemon can add to the start of an epoch
+MAX_WAITS = 3  # for syncs in a row; after that, none until the listener has caught up
 FIND_TIMEOUT_S = 10.0  # an interpreter on a network filesystem may take seconds to start
 
 _CREDENTIALS = struct.Struct("iII")
@@ -97,7 +98,7 @@ class Link:
                 return {}
             self._replies_due += 1
             received = b""
-            self._socket.settimeout(SYNC_TIMEOUT_S)
+            self._socket.settimeout(SYNC_TIMEOUT_S if self._replies_due <= MAX_WAITS else 0)
             try:
                 while self._replies_due:
                     piece = self._socket.recv(1 << 16)
