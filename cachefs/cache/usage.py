@@ -26,7 +26,11 @@ _ASSUMED_FILE_BYTES = 1 << 20
 
 
 class Usage:
-    def __init__(self, state: MountState) -> None:
+    def __init__(
+        self, state: MountState, note_opens: Callable[[np.ndarray, np.ndarray], None] | None
+    ) -> None:
+        """`note_opens` is told, under the lock, of each batch of opens and which were predicted."""
+        self._note_opens = note_opens
         self._tables = state.tables
         self._trail = TrailReader(state.board)
         self._policy = Policy(state.tables.counts[BLOCKS])
@@ -34,8 +38,6 @@ class Usage:
         self.follower = Follower()
         self.room = Room(self.follower, self._policy, self._stock, self.mean_bytes, time.monotonic)
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
-        # Told, under the lock, of each batch of opens and of which a plan predicted.
-        self.on_opens: Callable[[np.ndarray, np.ndarray], None] = lambda opens, predicted: None
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
         self._read_early: set[int] = set()  # blocks that were read on their way to the store
@@ -65,7 +67,8 @@ class Usage:
             predicted = np.full(len(events), self.follower.stray_share < 0.5)
             predicted[is_open] = self.follower.observe(entries.tolist(), opens["pid"].tolist(), now)
             self.room.note_opens(entries, opens["uid"], predicted[is_open])
-            self.on_opens(opens, predicted[is_open])
+            if self._note_opens:
+                self._note_opens(opens, predicted[is_open])
             sizes = np.asarray(tables.sizes)[nodes]
             self.opened_bytes += int(sizes.sum())
             # A small file's open stands for its read, which the page cache may hide from us.

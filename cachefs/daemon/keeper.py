@@ -27,6 +27,7 @@ from cachefs.fs.reading import Reading
 from cachefs.fs.rechecks import Rechecks
 from cachefs.fs.replaced_files import ReplacedFiles
 from cachefs.fs.writing import Writing
+from cachefs.infer.inbox import Inbox
 from cachefs.infer.inference import Inference
 from cachefs.infer.process import Starter
 from cachefs.infer.service import Service
@@ -62,7 +63,8 @@ class Keeper:
         plans = saved.load()
         shared = _shared_tier(state, origin)
 
-        usage = Usage(state)
+        inbox = Inbox(state.tables)
+        usage = Usage(state, inbox.note if starter else None)
         usage.follower.restore(plans, time.monotonic())
         space = Space(state, usage)
         cache = BlockCache(state, space, usage, health)
@@ -87,7 +89,7 @@ class Keeper:
         bottleneck = Bottleneck(state.board, usage, lookahead)
         feed_queue = FeedQueue(state, tree, fetcher, checks, space, usage, lookahead, bottleneck)
 
-        service = Service(state.tables, usage, feed_queue, listings, listing_store, paths)
+        service = Service(state.tables, inbox, usage, feed_queue, listings, listing_store, paths)
         inference = Inference(starter, service)
 
         self.status = Status(state, space, usage, prefetcher, bottleneck, inference, shared, health)
@@ -135,7 +137,6 @@ class Keeper:
             "open-times": open_times.look_when_due,
         }
         if starter:
-            usage.on_opens = service.note
             self._threads["inference"] = inference.serve_next
         if state.inotify_fd is not None and state.config.origin != state.config.mountpoint:
             self._threads["origin-path"] = OriginPath(state.config.origin, tree).follow_next

@@ -2,5 +2,5 @@
 
 `twister`, `shuffles`, `evidence`, `search` and `unseeded` are arithmetic. `trails`, `samples`,
 `lists`, `tracks` and `finder` apply it to a mount, in an idle process that `process` starts.
-`inference` is the keeper's end.
+`inference`, `inbox` and `service` are the keeper's end.
 """

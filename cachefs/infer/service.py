@@ -1,14 +1,12 @@
 """What the keeper does for the finder. Each call is brief, and none asks the origin.
 
-The finder calls through a socket, and one thread of the keeper answers. Only `note` and `findings`
-are for other threads.
+The finder calls through a socket, and one thread of the keeper answers. Only `findings` is for
+other threads.
 """
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +14,7 @@ import numpy as np
 
 from cachefs.cache.usage import Usage
 from cachefs.fetch.feed_queue import FeedQueue
-from cachefs.infer.trails import OPEN_DTYPE
+from cachefs.infer.inbox import Inbox
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import DORMANT, FOLLOWING, WAITING, Plan
 from cachefs.state.tables import Tables
@@ -26,7 +24,6 @@ from cachefs.tree.paths import Paths
 
 GROUP_PREFIX = "inferred-"
 
-_MOST_BATCHES = 1024  # of opens that the finder has yet to take
 _MOST_WARMED = 3
 _FILES_COMPARED = 16
 
@@ -49,6 +46,7 @@ class Service:
     def __init__(
         self,
         tables: Tables,
+        inbox: Inbox,
         usage: Usage,
         feed_queue: FeedQueue,
         listings: Listings,
@@ -58,44 +56,23 @@ class Service:
         self._tables, self._usage, self._feed_queue = tables, usage, feed_queue
         self._listings, self._listing_store, self._paths = listings, listing_store, paths
         self._follower = usage.follower
-        self._batches: deque[np.ndarray] = deque(maxlen=_MOST_BATCHES)
-        self._strays = 0
-        self._wake = threading.Event()
-        self._wakes_for_any = False
+        self._inbox = inbox
         self._cpu_s = 0.0
         self.findings: dict[int, Findings] = {}  # by uid
 
-    def note(self, events: np.ndarray, predicted: np.ndarray) -> None:
-        """Opens from the trail, under `usage.lock`."""
-        opens = np.empty(len(events), OPEN_DTYPE)
-        opens["entry"] = np.asarray(self._tables.node_entry)[events["node"]]
-        opens["thread"], opens["uid"], opens["predicted"] = events["pid"], events["uid"], predicted
-        self._batches.append(opens)
-        self._strays += len(opens) - int(predicted.sum())
-        if self._wakes_for_any or not predicted.all():
-            self._wake.set()
-
     def wait_for_strays(self, count: int) -> None:
-        self._strays = 0
-        while self._strays < count:
-            self._wake.wait()
-            self._wake.clear()
-        self._wake.set()  # they are the first news
+        self._inbox.wait_for_strays(count)
 
     def news(self, findings: dict[int, Findings], patience_s: float, any_open: bool) -> News:
         """Returns early at an open that no plan predicted, or at `any_open`."""
-        self.findings, self._wakes_for_any = {**self.findings, **findings}, any_open
-        self._wake.wait(patience_s)
-        self._wakes_for_any = False
-        self._wake.clear()
-        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        self.findings = {**self.findings, **findings}
+        opens = self._inbox.take(patience_s, any_open)
         with self._usage.lock:
             self._give_way()
             predicted = {
                 plan.number: plan.predicted for plan in self._follower.plans if _is_inferred(plan)
             }
         before_s, self._cpu_s = self._cpu_s, time.thread_time()
-        opens = np.concatenate([np.zeros(0, OPEN_DTYPE), *batches])
         return News(opens, predicted, self._listing_store.revision, self._cpu_s - before_s)
 
     def warmed(self, entries: Sequence[int], uid: int) -> list[tuple[int, np.ndarray]]:
