@@ -81,10 +81,7 @@ class Service:
             return [
                 (plan.number, plan.files)
                 for plan in reversed(self._follower.plans)
-                if plan.group is None
-                and plan.sealed
-                and (plan.uid == uid or Caller(plan.uid, 0, 0).is_owner)
-                and _share_listed(plan, entries) > 0.1
+                if _is_warmed_for(uid, plan) and plan.sealed and _share_listed(plan, entries) > 0.1
             ][:_MOST_WARMED]
 
     def listing(self, folder: int) -> bytes | None:
@@ -113,7 +110,7 @@ class Service:
             # A list of the same files that nobody reads in its order must not hold on to the cache.
             for other in follower.plans:
                 is_read = other.state == FOLLOWING and 2 * other.predicted > other.opens
-                idle = other.group is None and other.is_live and not is_read
+                idle = _is_warmed_for(uid, other) and other.is_live and not is_read
                 if idle and _share_listed(other, head) > 0.4:
                     other.state = DORMANT
             self._give_way()
@@ -155,6 +152,10 @@ def _makes_needless(given: Plan, inferred: Plan) -> bool:
     if given.group is None or given.uid != inferred.uid:
         return np.array_equal(*heads)
     return _share_listed(given, heads[1]) + _share_listed(inferred, heads[0]) > 0
+
+
+def _is_warmed_for(uid: int, plan: Plan) -> bool:
+    return plan.group is None and (plan.uid == uid or Caller(plan.uid, 0, 0).is_owner)
 
 
 def _is_inferred(plan: Plan) -> bool:
