@@ -37,7 +37,10 @@ static bool watch(int poller, int fd, uint32_t events) {
     return !epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = events});
 }
 
-/* It gets two pollers, so that a load which nobody waits for yet wakes nobody. */
+/* It gets two pollers, so that a load which nobody waits for yet wakes nobody.
+ *
+ * A request wakes one loop and leaves no mark in the others' pollers. So whoever is woken must read
+ * until there is none, or ring the first loop, which hears its bell wherever it waits. */
 bool open_waiting(unsigned loop, int fd, int loads_fd) {
     struct waiter *waiter = &waiters[loop];
     loops = loop + 1;
@@ -45,6 +48,9 @@ bool open_waiting(unsigned loop, int fd, int loads_fd) {
     waiter->for_requests = epoll_create1(EPOLL_CLOEXEC);
     waiter->for_both = epoll_create1(EPOLL_CLOEXEC);
     waiter->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (loop == FIRST && !(watch(waiter->for_requests, waiter->bell, EPOLLIN | EPOLLET) &&
+                           watch(waiter->for_both, waiter->bell, EPOLLIN | EPOLLET)))
+        return false;
     return waiter->bell >= 0 && watch(waiter->for_requests, fd, EPOLLIN | EPOLLEXCLUSIVE) &&
            watch(waiter->for_both, fd, EPOLLIN | EPOLLEXCLUSIVE) &&
            watch(waiter->for_both, loads_fd, EPOLLIN | EPOLLET);
@@ -126,6 +132,7 @@ void note_request(unsigned loop, uint32_t thread) {
 void await_turn(unsigned loop) {
     while (loop == COMPANION && !(is_alone() && stay_with(lone_thread, lone_opens))) {
         dismiss_companion();
+        ring(FIRST); /* a request may have woken this loop alone */
         leave_reader();
         await_bell(COMPANION, FOR_EVER);
     }
@@ -139,8 +146,9 @@ static void wait_as_companion(void) {
 }
 
 /* The lone reader pre-empts the companion with each answer, so its next request would wake this
- * loop, only for that to lose the race for it. Returns true if it has waited for a request. */
+ * loop, only for that to lose the race for it. Returns true if it has waited, and so must read. */
 static bool stand_aside(void) {
+    bool has_waited = false;
     for (uint64_t opens; (opens = lone_opens) >= OPENS_TO_BE_ALONE;) {
         if (!others_move(FIRST) || others_until > monotonic()) {
             /* Not for long: a request that wakes a starved companion wakes nobody else. */
@@ -149,8 +157,9 @@ static bool stand_aside(void) {
             return true;
         }
         await_bell(FIRST, BACKSTOP_MS);
+        has_waited = true;
     }
-    return false;
+    return has_waited;
 }
 
 /* All of the machine's threads count against this process's cores, as they may be on them. */

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -125,3 +126,18 @@ def test_the_companion_joins_a_lone_reader_and_leaves_when_it_stops(data, mount)
     finally:
         os.sched_setaffinity(0, everywhere)
     eventually(lambda: os.sched_getaffinity(joined) == everywhere)
+
+
+def test_no_request_is_lost_when_lone_readers_take_turns(data, mount):
+    """Each new thread dismisses the companion, with the very request that has woken it."""
+    files = make_files(data, 12, 100)
+    fast = mount(data, "--infer-order", "off")
+    fast.warm(files)
+    for _ in range(300):
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(lambda: {name: fast.read(name) for name in files})
+            try:
+                assert reading.result(timeout=20) == files
+            except BaseException:
+                fast.abort()
+                raise
