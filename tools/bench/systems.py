@@ -16,9 +16,9 @@ from tools.bench import BenchError, machine
 
 ORIGIN, SSD, RCLONE, FUSEPY, DIRECT = NAMES = ("origin", "ssd", "rclone", "fusepy", "direct")
 ENGINES = (FUSEPY, DIRECT)
-CACHES = (RCLONE, *ENGINES)
 BASELINE = "baseline"  # the direct engine of another installed cachefs
 OURS = (*ENGINES, BASELINE)
+CACHES = (RCLONE, *OURS)
 
 CACHEFS = (sys.executable, "-m", "cachefs")
 _RCLONE = ("rclone", "--config", os.devnull)
