@@ -46,7 +46,7 @@ def fast(request, site, tmp_path):
         yield mount
 
 
-@on("local", "nfs3", "nfs4", "samba", heavy=["like-nfs"], engines=["plain"])
+@on("local", "nfs3", "nfs4", "samba", heavy=["like-nfs"], engines=["plain"], own=True)
 @pytest.mark.parametrize("change", [swap, make_again])
 def test_the_mount_follows_the_origins_path(site, fast, change):
     change(site)
