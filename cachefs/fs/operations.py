@@ -98,7 +98,7 @@ class Operations:
                     return node, attrs, 0
         if not tables.has(node, RETIRED) and tables.entry_node[entry] == node:
             try:
-                if not self._readers.may_finish(node):
+                if not self._readers.may_finish(node, if_expired=True):
                     tree.check(entry)
             except OSError as error:  # every read asks this, and one of cached bytes must not fail
                 if error.errno not in (errno.EACCES, *TRANSIENT) or not tables.open_count(node):

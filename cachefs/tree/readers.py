@@ -48,11 +48,14 @@ class Readers:
     def forget(self, node: int) -> None:
         self._samples.pop(node, None)
 
-    def may_finish(self, node: int) -> bool:
-        """It has been written at the origin, but its reader is to be left on the old version."""
-        tables = self._tables
-        is_written = tables.node_flags[node] & (RACY | UNSURE | RETIRED) == RACY | UNSURE
-        return is_written and self._is_just_opened(node)
+    def may_finish(self, node: int, if_expired: bool = False) -> bool:
+        """Whether to put off a check, as the one who asks may be a reader that it would wait for.
+
+        That holds for a file written from this machine, and `if_expired` for one past its trust.
+        """
+        flags = self._tables.node_flags[node] & (RACY | UNSURE | RETIRED)
+        is_due = flags == RACY | UNSURE or (if_expired and not flags & (UNSURE | RETIRED))
+        return is_due and self._is_just_opened(node)
 
     def _is_just_opened(self, node: int) -> bool:
         tables = self._tables
@@ -61,7 +64,7 @@ class Readers:
             and not tables.writers[node]
             and not self._versions.is_restless(node)
         )
-        return bool(is_read) and self._open_times.open_for_s(node) < _FINISH_S
+        return bool(is_read) and self._open_times.last_opened_s_ago(node) < _FINISH_S
 
     def protect(self, node: int, path: bytes, seen: Seen) -> None:
         """Before `Versions` hears of `seen`: retire the node if its readers may not follow."""

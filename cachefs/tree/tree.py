@@ -93,7 +93,7 @@ class Tree:
             is_recent = abs(time.time_ns() - seen.attrs.ctime_ns) < _RECENT_NS
             if is_recent or self._origin.traits.numbers_names:
                 self._inotify.take_queued()  # or the change that made this would outdate it
-            self._readers.protect(node, path, seen)
+            self._readers.protect(node or self._versions.find_twin(seen), path, seen)
             if self._versions.is_vouched_for(node) and not self._may_open(path):
                 self._editor.mark(node, PRIVATE)  # no comparison will meet the refusal
         with tables.lock:

@@ -131,6 +131,36 @@ class Versions:
         moved = tables.attrs(node).version != seen.attrs.version
         return is_current and moved and not self.is_replaced(node, seen)
 
+    def find_twin(self, seen: Seen) -> int:
+        """The node that is already this file: by a hard link, or before it was moved."""
+        tables, attrs = self._tables, seen.attrs
+        # Else two names of a file with one link may be two spellings, of which either can go.
+        may_share = attrs.nlink > 1 or self._origin.is_stable(attrs.ino)
+        for node in () if stat.S_ISDIR(attrs.mode) else tables.with_inode(attrs.ino):
+            if not self.is_same_file(tables.attrs(node), attrs):
+                continue
+            is_proven = self.is_surely_the_same_file(node, seen)
+            if tables.has(node, RETIRED):
+                is_moved = tables.open_count(node) and tables.attrs(node).nlink
+                if (
+                    is_proven
+                    and is_moved
+                    and node not in self.rewritten
+                    and not tables.has(node, DIRTY)
+                ):
+                    return node
+            # After a remount no identity is known, but a local disk has each number only once.
+            elif may_share and (
+                is_proven
+                or (
+                    self._origin.traits.is_local
+                    and not tables.identity[node]
+                    and self.is_same_version(node, attrs)
+                )
+            ):
+                return node
+        return 0
+
     def is_restless(self, node: int) -> bool:
         """It keeps changing, so that storing any of it would be in vain."""
         return node in self._restless
@@ -165,7 +195,7 @@ class Versions:
         if seen is None:
             return 0
         if not node:
-            node = self._twin(entry, seen) or editor.add_node(entry, seen.attrs, seen.target)
+            node = self._adopt_twin(entry, seen) or editor.add_node(entry, seen.attrs, seen.target)
             editor.point(entry, node)
         editor.set_identity(node, seen.identity)
         if seen.user is not None:
@@ -389,26 +419,15 @@ class Versions:
             self._invalidations.node(node)
         return True
 
-    def _twin(self, entry: int, seen: Seen) -> int:
-        """The node that is already this file: by a hard link, or before it was moved."""
-        tables, attrs = self._tables, seen.attrs
-        if stat.S_ISDIR(attrs.mode) or not (attrs.nlink > 1 or self._origin.is_stable(attrs.ino)):
+    def _adopt_twin(self, entry: int, seen: Seen) -> int:
+        tables, attrs, node = self._tables, seen.attrs, self.find_twin(seen)
+        if not node:
             return 0
-        for node in tables.with_inode(attrs.ino):
-            if tables.has(node, RETIRED) or not self.is_same_file(tables.attrs(node), attrs):
-                continue
-            # After a remount no identity is known, but a local disk has each number only once.
-            if self.is_surely_the_same_file(node, seen) or (
-                self._origin.traits.is_local
-                and not tables.identity[node]
-                and self.is_same_version(node, attrs)
-            ):
-                break
-        else:
-            return 0
+        was_nameless = tables.has(node, RETIRED)
+        self._editor.unmark(node, RETIRED)
         if stat.S_ISREG(attrs.mode) and node not in self._locks:  # else its holder will tell
             self.change_in_place(node, attrs)
         self._has_aliases[node] = True
-        if attrs.nlink == 1 or not tables.fresh_until[tables.node_entry[node]]:
+        if was_nameless or attrs.nlink == 1 or not tables.fresh_until[tables.node_entry[node]]:
             self._editor.set_main_name(node, entry)
         return node

@@ -332,3 +332,30 @@ def test_a_file_that_was_removed_elsewhere_while_open_gives_its_bytes_or_an_erro
         os.unlink(site.data / "f")
         allowed = content[-9:], ("errno", errno.ESTALE), ("errno", errno.ENOENT)
         assert outcome(os.pread, fd, 9, LARGE - 9) in allowed
+
+
+@on(*NFS, engines=["direct"])
+def test_a_reader_that_opens_a_file_again_and_again_gets_whole_versions(site):
+    def read_slowly():
+        with open(site.fast / "f", "rb", 0) as file:
+            return b"".join(time.sleep(0.01) or file.read(40_000) for _ in range(10))
+
+    old, new = site.put("f", noise(400_000, 1)), noise(400_000, 2)
+    assert [read_slowly() for _ in range(5)] == [old] * 5
+    site.overwrite("f", new)
+    deadline = time.monotonic() + 2 * SLACK_S
+    while (seen := which(outcome(read_slowly), old=old, new=new)) != "new":
+        assert seen in ("old", ("errno", errno.ESTALE)) and time.monotonic() < deadline
+
+
+@on("local", "nfs3", "nfs4", engines=["direct"])
+def test_a_file_that_is_renamed_at_the_origin_keeps_its_lock_and_is_followed(site):
+    site.put_old("f", b"one")
+    with opened(site.fast / "f") as fd:
+        LOCKS["flock"](fd)
+        os.rename(site.data / "f", site.data / "g")
+        site.notice()
+        with open(site.data / "g", "ab") as file:
+            file.write(b" two")
+        assert is_locked(site.fast / "g", "flock")
+        site.soon(lambda: os.pread(fd, 9, 0) == b"one two")
