@@ -20,11 +20,13 @@ from cachefs.infer.evidence import FEWEST_SAMPLES
 from cachefs.infer.samples import Layout, Test
 from cachefs.infer.service import Service
 from cachefs.infer.shuffles import Indices
+from cachefs.limits import available_memory_bytes
 from cachefs.state.columns import ROOT
 from cachefs.state.tables import Tables
 from cachefs.tree.listing_store import DT_DIR, DT_REG, Listing
 
 MOST_FILES = 20_000_000
+_RAM_PER_FILE_BYTES = 1024  # a few times what it takes, as that memory is the job's too
 
 _FOLDERS_AT_ONCE = 64
 _PATHS_AT_ONCE = 1 << 14
@@ -164,12 +166,13 @@ class _Walk:
         self._folders: dict[bytes, range] = {}  # their rows
         self._pieces: list[np.ndarray] = [np.zeros(0, "S1")]
         self._listed: list[np.ndarray] = [np.zeros(0, np.int64)]  # the rows in listing order
+        self._most = min(MOST_FILES, available_memory_bytes() // _RAM_PER_FILE_BYTES)
         self.count = 0
         self.is_done = False
 
     def advance(self) -> None:
         for _ in range(_FOLDERS_AT_ONCE):
-            if not self._pending or self.count > MOST_FILES:
+            if not self._pending or self.count > self._most:
                 self._paths = np.concatenate(self._pieces)
                 self._pieces, self._listed = [], [np.concatenate(self._listed)]
                 self.entries, self.is_done = np.zeros(self.count, np.uint32), True
