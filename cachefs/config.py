@@ -32,10 +32,15 @@ class MountConfig:
     shared_dataset: str | None = None
     servers: int | None = None  # None: chosen from the number of cores
     block_bytes: int = DEFAULT_BLOCK_BYTES  # of a new store; an existing one keeps its own
+    extra_caches: tuple[tuple[str, int | None], ...] = ()  # further folders, each with its size
 
     @property
     def cache_path(self) -> str:
         return self.cache_dir or default_cache_dir(self.origin)
+
+    @property
+    def content_folders(self) -> list[str]:
+        return [self.cache_path, *(folder for folder, _ in self.extra_caches)]
 
 
 def default_cache_dir(origin: str) -> str:

@@ -16,21 +16,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cachefs.cache.space import Space, no_room
+from cachefs.cache.space import Record, Space, no_room
 from cachefs.cache.usage import Usage
 from cachefs.hits.hits import block_reader
 from cachefs.state.columns import Count
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.store.environment import STORE_ERRORS, is_shortage
-from cachefs.store.reader import BlockReader
-from cachefs.store.record import Codec, DamagedError
+from cachefs.store.reader import BlockReader, Place
+from cachefs.store.record import Buffer, Codec, DamagedError
 from cachefs.store.segments import disk_bytes
 
 _MOST_WAITING_BYTES = 32 << 20
 _MOST_RECENT_BYTES = 16 << 20
 _BATCH_BYTES = 4 << 20
 _LINGER_S = 0.02
+_LINGER_FOR_NEIGHBOURS_S = 0.25  # a sample may come a page at a time, and each block wastes one
 _UPKEEP_S = 2.0
 _RETRY_S = 1.0
 _STALLED_S = 2.0  # a cache disk that takes longer is left behind
@@ -40,10 +41,15 @@ _ENTRY_BYTES = 256  # what a waiting block costs besides its data
 Key = tuple[int, int]
 
 
-class _Waiting(NamedTuple):
+class Fetched(NamedTuple):
+    span: range  # of the file's bytes
     data: bytes
-    offset: int
-    demanded: bool
+    tier: Count  # the counter for those that are read: SSD_BYTES if no reader had to wait
+
+    def cut(self, start: int, stop: int) -> Buffer:
+        if stop - start == len(self.data):
+            return self.data
+        return memoryview(self.data)[start - self.span.start : stop - self.span.start]
 
 
 class BlockCache:
@@ -52,8 +58,8 @@ class BlockCache:
         self._space, self._usage, self._health = space, usage, health
         self._codec = Codec(state.config.compress)
         self._changed = threading.Condition()
-        self._waiting: dict[Key, _Waiting] = {}
-        self._recent: dict[Key, bytes] = {}
+        self._waiting: dict[Key, Fetched] = {}
+        self._recent: dict[Key, Fetched] = {}
         self._recent_bytes = 0
         self._offered = self._handled = self._awaited = 0
         self._progress_at = self._retry_at = self._upkeep_at = 0.0
@@ -71,19 +77,26 @@ class BlockCache:
         """Why blocks that were wanted at some time after `moment` may not have been stored."""
         return self._refusal if self._retry_at > moment else None
 
-    def has(self, key: Key) -> bool:
-        return key in self._waiting or self._tables.block_segment[key[1]] != 0
+    def is_waiting(self, key: Key) -> bool:
+        return key in self._waiting
 
-    def read(self, key: Key, block: range, start: int, stop: int) -> bytes | None:
-        """Bytes `start` to `stop` of the file, if the block is at hand.
+    def is_recent(self, key: Key) -> bool:
+        """It can be read, but will not be stored."""
+        return key in self._recent
+
+    def read(self, key: Key, start: int, stop: int) -> tuple[Buffer, Count] | None:
+        """Bytes `start` to `stop` of the file and their counter, if the block has them at hand.
 
         Damage is dropped. Raises OSError only for a shortage.
         """
-        waiting = self._waiting.get(key)
-        data = waiting.data if waiting else self._recent.get(key)
-        if data is not None:
-            return data[start - block.start : stop - block.start]
-        while (place := self._place(key))[0]:
+        fetched = self._waiting.get(key) or self._recent.get(key)
+        if fetched and fetched.span.start <= start and stop <= fetched.span.stop:
+            return fetched.cut(start, stop), fetched.tier
+        if key in self._recent:  # its row has gone to other bytes
+            with self._changed:
+                self._forget(key)
+        while (record := self._record(key)) and record[1].start <= start < stop <= record[1].stop:
+            (place, block), data = record, None
             reader = self._readers.get()
             try:
                 reader.rewind()
@@ -95,9 +108,9 @@ class BlockCache:
             finally:
                 self._readers.put(reader)
             if data is not None:
-                return data
+                return data, Count.SSD_BYTES
             with self._tables.lock:
-                if self._place(key) != place:
+                if self._record(key) != record:
                     continue  # it was evicted or moved meanwhile
                 self._board.count(Count.CHECKSUM_ERRORS)
                 self._space.discard(np.array([key[1]]))
@@ -107,28 +120,34 @@ class BlockCache:
         return None
 
     def at_hand(self, node: int) -> Iterator[tuple[range, bytes]]:
-        """Each block of the file that is stored or about to be, with its bytes."""
+        """Each block of the file that can be read without the origin, with its bytes."""
         tables = self._tables
         with tables.lock:
-            stamp, rows, size = tables.node_stamp[node], tables.blocks(node), tables.sizes[node]
-        for index, row in enumerate(rows):
-            block = tables.block(index, size)
-            if (data := self.read((stamp, row), block, block.start, block.stop)) is not None:
-                yield block, data
+            stamp = tables.node_stamp[node]
+            keys = [key for key in [*self._waiting, *self._recent] if key[0] == stamp]
+            rows = {*tables.blocks(node).tolist(), *(row for _, row in keys)}
+            spans = {row: tables.span(row) for row in rows}
+        for row, span in sorted(spans.items(), key=lambda item: item[1].start):
+            found = self.read((stamp, row), span.start, span.stop)
+            if not found:  # it may have been joined to its neighbour meanwhile
+                row = tables.locate(node, span.start, span.stop)[0][0]
+                found = self.read((stamp, row), span.start, span.stop)
+            if found:
+                yield span, bytes(found[0])
 
-    def offer(self, key: Key, offset: int, data: bytes, demanded: bool) -> None:
+    def offer(self, key: Key, fetched: Fetched) -> None:
         """Have a fetched block stored. Waits while the committer is behind but moving."""
         with self._changed:
             if not self._waiting:
                 self._progress_at = time.monotonic()
             while self.waiting_bytes > _MOST_WAITING_BYTES:
                 if time.monotonic() - self._progress_at > _STALLED_S:
-                    self._remember(key, data)
+                    self._remember(key, fetched)
                     return
                 self._changed.wait(_STALLED_S)
             if key not in self._waiting:
-                self._waiting[key] = _Waiting(data, offset, demanded)
-                self.waiting_bytes += len(data) + _ENTRY_BYTES
+                self._waiting[key] = fetched
+                self.waiting_bytes += len(fetched.data) + _ENTRY_BYTES
                 self._offered += 1
                 if len(self._waiting) == 1 or self.waiting_bytes >= _BATCH_BYTES:
                     self._changed.notify_all()
@@ -137,8 +156,7 @@ class BlockCache:
         """Disown the node's content. Returns the bytes that will be freed."""
         tables = self._tables
         with tables.lock:
-            rows = tables.blocks(node)
-            freed = self._space.discard(np.arange(rows.start, rows.stop)) if rows else 0
+            freed = self._space.discard(tables.blocks(node)) if tables.stored_bytes[node] else 0
             self._editor.clear_stamp(node)
             return freed
 
@@ -169,19 +187,22 @@ class BlockCache:
             with self._changed:
                 for key, waiting in batch.items():
                     if key[1] not in stored:
-                        self._remember(key, waiting.data)
+                        self._remember(key, waiting)
                     del self._waiting[key]
                     self.waiting_bytes -= len(waiting.data) + _ENTRY_BYTES
                 self._handled += len(batch)
                 self._progress_at = time.monotonic()
                 self._changed.notify_all()
 
-    def _next_batch(self) -> dict[Key, _Waiting]:
+    def _next_batch(self) -> dict[Key, Fetched]:
         with self._changed:
             if self._changed.wait_for(lambda: self._waiting, _UPKEEP_S):
+                (_, row), first = next(iter(self._waiting.items()))
+                size = self._tables.sizes[self._tables.block_node[row]]
+                is_whole = first.span == self._tables.zone(first.span.start, size)
                 self._changed.wait_for(
                     lambda: self.waiting_bytes >= _BATCH_BYTES or self._awaited > self._handled,
-                    _LINGER_S,
+                    _LINGER_S if is_whole else _LINGER_FOR_NEIGHBOURS_S,
                 )
             batch, room = {}, min(2 * _BATCH_BYTES, self._space.step_bytes or _BATCH_BYTES)
             for key, waiting in self._waiting.items():
@@ -191,35 +212,58 @@ class BlockCache:
                     break
             return batch
 
-    def _commit(self, batch: dict[Key, _Waiting]) -> set[int]:
-        space = self._space
-        records = [
-            (row, stamp, self._codec.encode(waiting.data, stamp, waiting.offset))
-            for (stamp, row), waiting in batch.items()
-        ]
-        size = sum(int(disk_bytes(len(record))) + 64 for _, _, record in records)
+    def _commit(self, batch: dict[Key, Fetched]) -> set[int]:
+        """Returns the rows whose bytes are now stored."""
+        space, runs, records = self._space, self._runs(batch), []
+        for run in runs.values():
+            (stamp, row), data = run[0], b"".join([batch[key].data for key in run])
+            span = range(batch[run[0]].span.start, batch[run[-1]].span.stop)
+            records.append(Record(row, stamp, span, self._codec.encode(data, stamp, span.start)))
+        size = sum(int(disk_bytes(len(record.value))) + 64 for record in records)
         with space.lock:
             space.measure()
-            if size > space.capacity_bytes or not space.make_room(size):
+            if size > space.capacity_bytes or not space.make_room(0, size):
                 raise no_room()
             rows = space.store(records)
-        demanded = {key[1] for key, waiting in batch.items() if waiting.demanded}
+        demanded = {key[1] for key, each in batch.items() if each.tier != Count.SSD_BYTES}
         self._usage.admit(np.array(rows, int), np.array([r in demanded for r in rows], bool))
         self._health.store_worked("cache disk")
         with self._changed:  # so that the next read of these fetches them for the store
             self._recent.clear()
             self._recent_bytes = 0
-        return set(rows)
+        placed = set(rows)
+        return {row for first, run in runs.items() if first[1] in placed for _, row in run}
 
-    def _remember(self, key: Key, data: bytes) -> None:
-        self._recent_bytes += len(data) + _ENTRY_BYTES if key not in self._recent else 0
-        self._recent[key] = data
+    def _runs(self, batch: dict[Key, Fetched]) -> dict[Key, list[Key]]:
+        """Blocks that adjoin in one zone become one, under the key of the first."""
+        runs: dict[Key, list[Key]] = {}
+        starts = {(key[0], each.span.start): key for key, each in batch.items()}
+        following = {
+            key: starts[key[0], each.span.stop]
+            for key, each in batch.items()
+            if each.span.stop % self._tables.block_bytes and (key[0], each.span.stop) in starts
+        }
+        joined = set(following.values())
+        for key in batch:
+            if key not in joined:
+                runs[key] = run = [key]
+                while run[-1] in following:
+                    run.append(following[run[-1]])
+        return runs
+
+    def _remember(self, key: Key, fetched: Fetched) -> None:
+        self._forget(key)
+        self._recent[key] = fetched
+        self._recent_bytes += len(fetched.data) + _ENTRY_BYTES
         while self._recent_bytes > _MOST_RECENT_BYTES and len(self._recent) > 1:
-            self._recent_bytes -= len(self._recent.pop(next(iter(self._recent)))) + _ENTRY_BYTES
+            self._forget(next(iter(self._recent)))
 
-    def _place(self, key: Key) -> tuple[int, int, int]:
+    def _forget(self, key: Key) -> None:
+        if fetched := self._recent.pop(key, None):
+            self._recent_bytes -= len(fetched.data) + _ENTRY_BYTES
+
+    def _record(self, key: Key) -> tuple[Place, range] | None:
         tables, (stamp, row) = self._tables, key
         with tables.lock:
-            if tables.node_stamp[tables.block_node[row]] != stamp:
-                return 0, 0, 0
-            return tables.place(row)
+            is_current = tables.node_stamp[tables.block_node[row]] == stamp
+            return tables.record(row) if is_current else None

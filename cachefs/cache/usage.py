@@ -127,8 +127,7 @@ class Usage:
         for node in claimed.tolist():
             with tables.lock:
                 rows = tables.blocks(node)
-            segments = np.asarray(tables.block_segment)[rows.start : rows.stop]
-            self._policy.expect(rows.start + np.flatnonzero(segments))
+            self._policy.expect(rows)
         self._unread_claims = np.append(unread, claimed)
 
     def _stock(self) -> Stock:

@@ -60,7 +60,8 @@ class History:
 
 def _counters(status: Status) -> dict[str, float]:
     opens = {f"{tier}_opens": count for tier, count in status["opens_by_tier"].items()}
-    return opens | {key: status[key] for key in _COUNTERS}
+    asked = {f"{tier}_asked_bytes": n for tier, n in status.get("bytes_by_tier", {}).items()}
+    return opens | asked | {key: status[key] for key in _COUNTERS}
 
 
 def graph(values: Sequence[float], columns: int, levels: str, ceiling: float = 0) -> str:
@@ -114,7 +115,11 @@ class _Painter:
             rate = rates[f"{tier}_opens"]
             value = f"{rate / (total or 1):4.0%} {f'{rate:,.0f}/s':>10}"
             yield self._row(f"  {name}", value, f"{tier}_opens", _TIER_STYLES[tier], peak)
-        yield Text()
+        asked = {name: rates.get(f"{tier}_asked_bytes", 0) for tier, name in tiers.items()}
+        total = sum(asked.values())
+        shares = ", ".join(f"{rate / (total or 1):.0%} {name}" for name, rate in asked.items())
+        heading = f"{'Asked for':{_LABEL_COLUMNS}}{f'{format_size(total)}/s':>{_VALUE_COLUMNS}}"
+        yield Text.assemble((heading, "bold"), f"  {shares}"[: max(self._graph_columns, 0)])
         for label, key, tier in (
             ("Fed to RAM", "fed_bytes", "ram"),
             ("SSD reads", "ssd_bytes", "ssd"),

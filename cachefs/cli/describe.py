@@ -83,10 +83,11 @@ def rows(status: Status) -> Iterator[tuple[str, str]]:
             f"pid {status['pids'][0]}, up {format_duration(status['uptime_s'])}, "
             f"{status['engine']} engine, {mode}, ttl {ttl}"
         ],
-        "Cache": [_fill(status), status["cache_dir"]],
+        "Cache": [_fill(status), *_disks(status)],
         "Opens": [_opens(status)],
+        "Reads": [_reads(status)],
         "Origin": [
-            f"{format_size(status['origin_bytes'])} read, "
+            f"{format_size(status['origin_bytes'])} read{_share_of_asked(status)}, "
             f"{format_size(status['written_bytes'])} written, "
             f"{format_count(status['origin_calls'], 'call')}; "
             f"readers waited {format_duration(status['origin_wait_s'])}"
@@ -112,6 +113,28 @@ def _fill(status: Status) -> str:
         if status[f"{key}_bytes"]:
             line += f", {format_size(status[f'{key}_bytes'])} {key}"
     return line
+
+
+def _disks(status: Status) -> list[str]:
+    if len(disks := status.get("disks", ())) < 2:
+        return [status["cache_dir"]]
+    return [
+        f"{disk['path']}: {format_size(disk['used_bytes'])} of {format_size(disk['limit_bytes'])}"
+        for disk in disks
+    ]
+
+
+def _reads(status: Status) -> str:
+    if not (asked := status.get("asked_bytes")):
+        return ""
+    by_tier = status["bytes_by_tier"]
+    shares = (f"{by_tier[tier] / asked:.1%} {name}" for tier, name in tiers_of(status).items())
+    return f"{format_size(asked)} asked for: {', '.join(shares)}"
+
+
+def _share_of_asked(status: Status) -> str:
+    asked = status.get("asked_bytes")
+    return f" ({status['origin_bytes'] / asked:.2f} times what was asked for)" if asked else ""
 
 
 def tiers_of(status: Status) -> dict[str, str]:

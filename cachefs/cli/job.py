@@ -105,7 +105,11 @@ def _configs(origins: list[str], settings: dict[str, Any]) -> list[MountConfig]:
     configs = []
     for origin in origins:
         cache_dir = os.path.realpath(_cache_dir(origin, settings["cache_dir"], len(origins) > 1))
-        own = {"origin": origin, "mountpoint": origin, "cache_dir": cache_dir}
+        own: dict[str, Any] = {"origin": origin, "mountpoint": origin, "cache_dir": cache_dir}
+        own["extra_caches"] = tuple(
+            (_cache_dir(origin, folder, len(origins) > 1), size)
+            for folder, size in settings["extra_caches"]
+        )
         configs.append(build_config(**{**settings, **own}))
     return configs
 

@@ -33,6 +33,7 @@ COMMANDS = {
     "pin": "manage",
     "unpin": "manage",
     "verify": "manage",
+    "resize": "manage",
     "order": "order",
     "record": "record",
     "doctor": "doctor",

@@ -1,6 +1,7 @@
-"""`refresh`, `evict`, `pin`, `unpin` and `verify`: each starts a job in the daemon and waits.
+"""`refresh`, `evict`, `pin`, `unpin`, `verify` and `resize`.
 
-The job lasts as long as the channel is open, so interrupting the command stops it.
+All but the last start a job in the daemon and wait. The job lasts as long as the channel is
+open, so interrupting the command stops it.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ import click
 
 from cachefs.channel import Channel, locate, pack_paths
 from cachefs.cli import options
-from cachefs.cli.output import say, say_json
-from cachefs.errors import CachefsError
+from cachefs.cli.output import say, say_json, warn
+from cachefs.errors import CachefsError, UsageError
 from cachefs.units import format_count, format_size
 
 Counts = Counter[str]
@@ -131,6 +132,32 @@ def verify(mountpoint: str, origin: bool, as_json: bool) -> None:
 
     mount = choose_mount(mountpoint)
     _report(_run_job(mount.mountpoint, "verify", summary, origin=origin), summary, as_json)
+
+
+@click.command(short_help="Change --size while mounted.")
+@click.argument("mountpoint", metavar="MOUNT", type=options.MOUNT)
+@click.argument("size_bytes", metavar="SIZE", type=options.SIZE)
+@options.json_option
+def resize(mountpoint: str, size_bytes: int, as_json: bool) -> None:
+    """Change the most that the cache folder may take, until the unmount.
+
+    \b
+    Example:
+      cachefs resize /fast 500G
+    """
+    from cachefs.cli.locate import choose_mount
+
+    if not size_bytes:
+        raise UsageError("a size of 0 would cache nothing; give one like 200G, or unmount")
+    with Channel(choose_mount(mountpoint).mountpoint) as channel:
+        reply = channel.call("resize", size_bytes=size_bytes)
+    used, limit = format_size(reply["used_bytes"]), format_size(reply["limit_bytes"])
+    if as_json:
+        say_json(reply)
+    else:
+        say(f"The cache folder holds {used} and may grow to {limit}.")
+    if reply["limit_bytes"] < size_bytes:
+        warn(f"its disk has room for only {limit} beyond --min-free")
 
 
 def _amount(counts: Counts) -> str:

@@ -29,6 +29,13 @@ _EXPOSED_PASSWORD = (
 @click.argument("mountpoint", metavar="MOUNT", type=options.FOLDER)
 @options.cache_options
 @click.option(
+    "--extra-cache",
+    "extra_caches",
+    type=options.EXTRA_CACHE,
+    multiple=True,
+    help="A folder on a further SSD, and the most that it may take. Repeatable.",
+)
+@click.option(
     "--ttl",
     "ttl_s",
     type=options.DURATION,
@@ -118,7 +125,8 @@ def mount(as_json: bool, **settings: Any) -> int:
         else:
             used, limit = format_size(status["used_bytes"]), format_size(status["limit_bytes"])
             say(f"Mounted {status['origin']} at {status['mountpoint']}.")
-            say(f"The cache is in {status['cache_dir']}; it holds {used} and may grow to {limit}.")
+            folders = ", ".join(disk["path"] for disk in status["disks"])
+            say(f"The cache is in {folders}; it holds {used} and may grow to {limit}.")
         for warning in warnings:
             warn(warning)
 

@@ -59,7 +59,15 @@ def parse_address(text: str) -> tuple[str, int]:
     return match[1] or match[2] or "127.0.0.1", int(match[3])
 
 
+def parse_extra_cache(text: str) -> tuple[str, int | None]:
+    """`DIR` or `DIR=SIZE`. What follows the last = is a size if it starts with a digit."""
+    match = re.fullmatch(r"(.*)=\s*([0-9][^=/]*|)", text, re.DOTALL)
+    folder, size = (match[1], parse_size(match[2])) if match else (text, None)
+    return FOLDER.convert(folder, None, None), size
+
+
 SIZE = Parsed("size", parse_size)
+EXTRA_CACHE = Parsed("dir[=size]", parse_extra_cache)
 RATE = Parsed("rate", parse_rate)
 RESERVE = Parsed("reserve", parse_reserve)
 DURATION = Parsed("duration", parse_duration)

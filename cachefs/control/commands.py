@@ -86,6 +86,7 @@ class Commands:
         paths_for: Callable[[Caller], Paths],
         start_warming: Callable[[Plan, Paths], Warming],
         new_job: Callable[[Paths, tuple[str, ...]], Job],
+        resize: Callable[[Caller, Any], Reply],
     ) -> None:
         self._tables, self._usage, self._prefetcher = state.tables, usage, prefetcher
         self._listings = listings
@@ -108,6 +109,7 @@ class Commands:
             "plan.cancel": self._cancel_plans,
             "opens.watch": self._watch_opens,
             "opens.read": self._read_opens,
+            "resize": lambda session, caller, fields, blob: resize(caller, fields["size_bytes"]),
             "job": self._job,
             **dict.fromkeys(_JOB_KEYS, self._start_job),
         }

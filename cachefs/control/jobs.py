@@ -354,8 +354,7 @@ class Job:
     def _bytes_on_disk(self, entries: np.ndarray) -> int:
         prefetcher, tables = self._prefetcher, self._tables
         nodes = np.setdiff1d(np.asarray(tables.entry_node)[entries], [0]).tolist()
-        counts = ((node, tables.block_count(tables.sizes[node])) for node in nodes)
-        return sum(prefetcher.cost(node, list(range(count))) for node, count in counts if count)
+        return sum(prefetcher.cost(node, tables.zones(0, tables.sizes[node])) for node in nodes)
 
     def _batches(self, items: list[int], size: int = _BATCH) -> Iterator[list[int]]:
         for start in range(0, len(items), size):

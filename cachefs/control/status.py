@@ -18,7 +18,7 @@ from cachefs.infer.inference import Inference
 from cachefs.native import loading
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import WAITING, Plan
-from cachefs.state.columns import ENTRIES, FED, NODES, RETIRED, Count, Flag
+from cachefs.state.columns import ASKED, ENTRIES, FED, NODES, RETIRED, Count, Flag
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Stored
@@ -61,6 +61,8 @@ class Status:
             plans = [self._plan(plan, caller) for plan in usage.follower.plans]
             look_ahead = self._look_ahead()
         opens = {tier: max(board.total(counter), 0) for tier, counter in _TIERS.items()}
+        asked = {"ram": board.total(Count.FED_BYTES)}
+        asked |= {tier: board.total(counter) for tier, counter in ASKED.items()}
         nodes = slice(tables.counts[NODES])
         is_file = ~tables.have(nodes, RETIRED) & (tables.kinds(nodes) == stat.S_IFREG)
         cached = tables.how_stored(nodes) != Stored.NOTHING
@@ -81,6 +83,10 @@ class Status:
             "roles": ["supervisor", *state.roles.values()],
             "used_bytes": self._space.used_bytes,
             "limit_bytes": self._space.limit_bytes,
+            "disks": [
+                {"path": d.folder, "used_bytes": d.used_bytes, "limit_bytes": d.limit_bytes}
+                for d in self._space.disks
+            ],
             "pinned_bytes": usage.stored_bytes(pinned) if len(pinned) else 0,
             "known_files": int(is_file.sum()),
             "cached_files": int((is_file & cached).sum()),
@@ -89,6 +95,8 @@ class Status:
             "hit_rates": {
                 tier: count / max(sum(opens.values()), 1) for tier, count in opens.items()
             },
+            "asked_bytes": sum(asked.values()),
+            "bytes_by_tier": asked,
             "origin_bytes": board.total(Count.ORIGIN_BYTES),
             "origin_calls": board.total(Count.ORIGIN_CALLS),
             "origin_wait_s": board.total(Count.ORIGIN_WAIT_US) / 1e6,

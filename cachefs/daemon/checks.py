@@ -42,6 +42,8 @@ def prepare(config: MountConfig) -> Prepared:
     origin, mountpoint = os.path.realpath(config.origin), os.path.realpath(config.mountpoint)
     config = dataclasses.replace(config, origin=origin, mountpoint=mountpoint)
     config = dataclasses.replace(config, cache_dir=os.path.realpath(config.cache_path))
+    extras = tuple((os.path.realpath(path), size) for path, size in config.extra_caches)
+    config = dataclasses.replace(config, extra_caches=extras)
     dead = is_dead(mountpoint)
     if dead and origin == mountpoint:
         unmount(mountpoint, lazy=True)
@@ -51,7 +53,10 @@ def prepare(config: MountConfig) -> Prepared:
         _check_mountpoint(config)
     config = admit_shared(config, origin_fd)
     found = _label(config, origin_fd, root)
-    _claim_cache(config.cache_path)
+    for path, _ in extras:
+        _check_extra(path, origin)
+    for path in config.content_folders:
+        _claim_cache(path, _option_for(path, config))
     if dead and origin != mountpoint:  # last, so that a refusal leaves jobs no empty folder
         unmount(mountpoint, lazy=True)
     made = not os.path.isdir(mountpoint)
@@ -76,18 +81,20 @@ def _open_origin(origin: str) -> tuple[int, str]:
 
 
 def _check_layout(config: MountConfig) -> None:
-    origin, mountpoint, cache = config.origin, config.mountpoint, config.cache_path
+    origin, mountpoint, folders = config.origin, config.mountpoint, config.content_folders
     nested = below(origin, mountpoint) or below(mountpoint, origin)
     if nested:
         raise CachefsError(
             f"{origin} and {mountpoint} lie one inside the other; "
             "mount beside the origin, or on the origin itself"
         )
-    for other in (origin, mountpoint):
-        if below(cache, other) is not None or below(other, cache) is not None:
-            raise CachefsError(
-                f"the cache folder {cache} overlaps {other}; choose a --cache-dir outside it"
-            )
+    for place, cache in enumerate(folders):
+        for other in (origin, mountpoint, *folders[:place]):
+            if below(cache, other) is not None or below(other, cache) is not None:
+                option = "an --extra-cache" if place else "a --cache-dir"
+                raise CachefsError(
+                    f"the cache folder {cache} overlaps {other}; choose {option} outside it"
+                )
     for code in (sys.executable, sys.prefix, cachefs.__file__):
         if below(os.path.realpath(code), mountpoint) is not None:
             raise CachefsError(
@@ -118,10 +125,27 @@ def _check_mountpoint(config: MountConfig) -> None:
         )
 
 
-def _claim_cache(cache: str) -> None:
+def _option_for(cache: str, config: MountConfig) -> str:
+    return "--cache-dir" if cache == config.cache_path else "--extra-cache"
+
+
+def _check_extra(path: str, origin: str) -> None:
+    """What it holds, unless this cache knows it, will be deleted."""
+    found = label.read_label(path)
+    if found and found.origin != origin:
+        raise CachefsError(
+            f"{path} is the cache of {found.origin}; choose another --extra-cache, or delete it"
+        )
+    if os.path.exists(os.path.join(path, metadata.FILE_NAME)):
+        raise CachefsError(
+            f"{path} holds a whole cache; give it as --cache-dir, or choose another --extra-cache"
+        )
+
+
+def _claim_cache(cache: str, option: str) -> None:
     deadline = time.monotonic() + _LOCK_PATIENCE_S
     try:
-        _check_cache(cache)
+        _check_cache(cache, option)
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError):
                 return folder.claim(cache)
@@ -129,24 +153,22 @@ def _claim_cache(cache: str) -> None:
         folder.claim(cache)
     except BlockingIOError:
         raise CachefsError(
-            f"another mount uses the cache in {cache}; unmount it, or choose another --cache-dir"
+            f"another mount uses the cache in {cache}; unmount it, or choose another {option}"
         ) from None
     except OSError as error:
         if error.errno not in folder.DISK_TROUBLE:  # which costs speed only
             raise CachefsError(
-                f"cannot use {cache} for the cache ({error.strerror}); choose another --cache-dir"
+                f"cannot use {cache} for the cache ({error.strerror}); choose another {option}"
             ) from None
 
 
-def _check_cache(cache: str) -> None:
+def _check_cache(cache: str, option: str) -> None:
     if kind := unfit_filesystem(cache):
-        raise CachefsError(
-            f"the cache folder {cache} is on {kind}; give a local SSD as --cache-dir"
-        )
+        raise CachefsError(f"the cache folder {cache} is on {kind}; give a local SSD as {option}")
     names = folder.contents(cache) if os.path.exists(cache) else set()
     # Anybody's folder may hold a file named like the log, and claiming it would lock others out.
     if not (any(map(_is_stored, names)) or all(name.startswith(LOG_NAME) for name in names)):
-        raise CachefsError(f"{cache} holds other files; give an empty or new folder as --cache-dir")
+        raise CachefsError(f"{cache} holds other files; give an empty or new folder as {option}")
 
 
 def _is_stored(name: str) -> bool:

@@ -11,15 +11,18 @@ from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
 from cachefs.control.commands import Commands
 from cachefs.control.jobs import Job
+from cachefs.control.resize import resize
 from cachefs.control.status import Status
 from cachefs.fetch.blocks import Fetcher
 from cachefs.fetch.bottleneck import Bottleneck
 from cachefs.fetch.feed_queue import FeedQueue
+from cachefs.fetch.guesses import Guesses
 from cachefs.fetch.lookahead import LookAhead
 from cachefs.fetch.prefetch import Prefetcher
 from cachefs.fetch.warm import Warming
 from cachefs.fs.bulk_stat import BulkStat
 from cachefs.fs.filesystem import Filesystem
+from cachefs.fs.kernel_ahead import KernelAhead
 from cachefs.fs.namespace import Namespace
 from cachefs.fs.operations import Operations
 from cachefs.fs.origin_path import OriginPath
@@ -101,14 +104,17 @@ class Keeper:
             checkpoints, invalidations, health,
         )  # fmt: skip
         self.commands = Commands(
-            state, listings, usage, prefetcher, feed_queue, self.status, health, paths, warming, job
-        )
+            state, listings, usage, prefetcher, feed_queue, self.status, health, paths, warming,
+            job, partial(resize, state.tables, space, usage),
+        )  # fmt: skip
 
         rechecks = Rechecks(inotify, tree, invalidations, checks)
         replaced_files = ReplacedFiles(state.editor, handles)
+        guesses = Guesses(state, origin, fetcher, cache, space, prefetcher.fetches)
+        kernel_ahead = KernelAhead(state, origin.root.fd)
         reading = Reading(
-            state, origin, tree, versions, readers, fetcher, handles, cache, space, invalidations,
-            prefetcher.fetches,
+            state, origin, tree, versions, readers, fetcher, handles, guesses, kernel_ahead,
+            invalidations, prefetcher.fetches,
         )  # fmt: skip
         writing = Writing(
             state, origin, tree, versions, readers, namesakes, handles, locks, echoes, invalidations
@@ -127,6 +133,7 @@ class Keeper:
         self._state, self._saved, self._space = state, saved, space
         self._tree, self._shared = tree, shared
         self._threads = {
+            "kernel-ahead": kernel_ahead.restore_when_due,
             "commit": cache.commit_next,
             "checkpoint": checkpoints.save_when_due,
             "feed-queue": feed_queue.tick,
@@ -145,7 +152,7 @@ class Keeper:
         """Afterwards the tables may be served from."""
         health, flags = self._state.health, self._state.board.flags
         try:
-            self._space.adopt(self._saved.after_crash)
+            self._space.adopt(self._saved.after_crash, self._saved.disks_left_out)
             self._space.make_room(0)  # --size may be smaller than last time
         except STORE_ERRORS as error:
             health.store_failed("cache disk", error)

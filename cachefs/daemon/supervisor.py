@@ -228,7 +228,8 @@ class Supervisor:
             os._exit(code)
 
     def _run_child(self, lane: int) -> None:
-        folder.leave_to_parent(self._config.cache_path)
+        for path in self._config.content_folders:
+            folder.leave_to_parent(path)
         if lane != KEEPER_LANE:
             self._engine.assist(self._state, lane)
             return

@@ -10,6 +10,7 @@ is this version, so it grants nothing that the origin would refuse.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import errno
 import functools
@@ -19,18 +20,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from cachefs.attrs import Attrs
-from cachefs.cache.blocks import BlockCache, Key
+from cachefs.cache.blocks import BlockCache, Fetched
 from cachefs.errors import changed_at_origin
+from cachefs.fetch.flights import Flight, Flights, Step
 from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.downloads import Downloads, is_object_store
 from cachefs.origin.folder import ABSENT, Origin
 from cachefs.origin.pace import Throttle
 from cachefs.redis_tier.entry import Entry
 from cachefs.redis_tier.parcel import Parcel
+from cachefs.state.board import KEEPER_LANE, TrailWriter
 from cachefs.state.columns import DIRTY, NO_XATTRS, RACY, RETIRED, UNPROVEN, Count
 from cachefs.state.mount import MountState
+from cachefs.store.record import Buffer
 from cachefs.tree.handles import Handles
 from cachefs.tree.name_locks import NameLocks
 from cachefs.tree.tree import Tree
@@ -43,6 +48,7 @@ T = TypeVar("T")
 
 _ATTEMPTS = 5
 _SAMPLE_BYTES = 4096
+_OPENS = {Count.MISSED_BYTES: Count.ORIGIN_OPENS, Count.SHARED_BYTES: Count.SHARED_OPENS}
 _LONGEST_SETTLING_S = 0.03
 _NOT_THIS_FILE = (errno.EISDIR, errno.ENOENT)
 
@@ -53,21 +59,6 @@ class Written(Exception):
 
 class _Mismatch(Exception):
     pass
-
-
-class _Fetched(NamedTuple):
-    data: bytes
-    tier: Count  # the counter for an open that this served
-
-
-class _Flight:
-    """A fetch under way, whose outcome others wait for."""
-
-    def __init__(self) -> None:
-        self.landed = threading.Lock()
-        self.landed.acquire()
-        self.fetched: _Fetched | None = None
-        self.error: OSError | None = None
 
 
 class Opening:
@@ -97,61 +88,67 @@ class Fetcher:
         self._origin, self._tree, self._cache, self._handles = origin, tree, cache, handles
         self._throttle = Throttle(state.config.max_bandwidth_bytes_per_s)
         self._needs_acls = state.config.allow_other
-        self._flights: dict[Key, _Flight] = {}
+        self._flights = Flights(state, cache)
+        self.lacking = self._flights.lacking
+        self.reads_in_order = is_object_store(origin.root.fd)
+        self._downloads = Downloads()
+        self._trail, self._last_block = TrailWriter(state.board, KEEPER_LANE), 0
+        self.demanded_bytes = 0  # fetched because a reader needed them
+        self.waiting_readers = 0
         self._proofs = NameLocks()
         self._openings = weakref.WeakValueDictionary[int, Opening]()
 
-    def is_at_hand(self, node: int, index: int) -> bool:
-        """Stored, or about to be."""
-        tables = self._tables
-        key = tables.node_stamp[node], tables.node_data[node] + index
-        return bool(key[0]) and self._cache.has(key) and not tables.has(node, UNPROVEN)
+    def is_at_hand(self, node: int) -> bool:
+        """All of it is stored, or about to be."""
+        tables, size = self._tables, self._tables.sizes[node]
+        may_be = tables.stored_bytes[node] + self._cache.waiting_bytes >= size
+        return bool(tables.node_stamp[node]) and may_be and not self.lacking(node, 0, size)
 
     def is_unsettled(self, node: int) -> bool:
         """Reads of it must go to the origin, and nothing of it can be stored."""
         return self._tables.has(node, DIRTY | UNPROVEN) or self._versions.is_restless(node)
 
-    def read(self, node: int, index: int, start: int, stop: int) -> bytes:
-        """Bytes `start` to `stop` of the file, which lie in its block `index`, for a reader."""
+    def read(self, node: int, span: range) -> list[Buffer]:
+        """These bytes of the file, for a reader. Exactly those that are lacking are fetched."""
 
-        def attempt() -> bytes:
-            key, block = self._locate(node, index)
-            try:
-                data = self._cache.read(key, block, start, stop)
-            except OSError:
-                return self._load(node, range(start, stop), demanded=True)
-            if data is not None:
-                self._board.count(Count.SSD_BYTES, len(data))
-                return data
-            fetched = self._fetch(node, key, block, demanded=True)
-            if fetched is None:
-                raise _Mismatch  # it was stored just now
-            return fetched.data[start - block.start : stop - block.start]
+        def attempt() -> list[Buffer]:
+            parts: list[Buffer] = []
+            start, stamp = span.start, 0
+            while start < span.stop:
+                step = self._step(node, start, span.stop, to_store=False)
+                if stamp != (stamp := step.key[0]) and parts:
+                    raise _Mismatch
+                if found := self._read_step(node, start, step):
+                    parts.append(found[0])
+                    self._board.count(found[1], len(found[0]))
+                    self._leave_trail(node, step.key[1])
+                    start = step.stop
+            return parts
 
         return self._persist(node, attempt)
 
     def bring(
-        self, node: int, index: int, demanded: bool = False, parcel: Parcel | None = None
+        self, node: int, span: range, demanded: bool = False, parcel: Parcel | None = None
     ) -> int:
-        """See that a block gets stored. Returns how many bytes had to be waited for."""
-        fetched = self._bring(node, index, demanded, parcel)
-        return len(fetched.data) if fetched else 0
+        """See that these bytes get stored. Returns how many had to be waited for."""
+        return sum(len(fetched.data) for fetched in self._bring(node, span, demanded, parcel))
 
     def bring_for_open(self, node: int) -> Count:
-        """See that a file of one block gets stored. Returns the tier that had it."""
-        fetched = self._bring(node, 0, demanded=True)
-        return fetched.tier if fetched else Count.SSD_OPENS
+        """See that a file of one zone gets stored. Returns the tier that had it."""
+        fetched = self._bring(node, range(self._tables.sizes[node]), demanded=True)
+        return _OPENS[fetched[0].tier] if fetched else Count.SSD_OPENS
 
     def likely_tier(self, node: int) -> Count:
-        """Where a larger file will come from, going by the first block that is not at hand."""
+        """Where a larger file will come from, going by the first zone that is not at hand."""
         if self._shared:
-            indexes = range(self._tables.block_count(self._tables.sizes[node]))
-            entries = (
-                self._lacking_entry(node, i) for i in indexes if not self.is_at_hand(node, i)
-            )
-            if (entry := next(entries, None)) and self._shared.has(entry):
+            zones = range(-(-self._tables.sizes[node] // self._tables.block_bytes))
+            entries = (self._lacking_entry(node, zone) for zone in zones)
+            if (entry := next(filter(None, entries), None)) and self._shared.has(entry):
                 return Count.SHARED_OPENS
         return Count.ORIGIN_OPENS
+
+    def is_shared(self, node: int, span: range) -> bool:
+        return bool(self._shared and (entry := self._entry(node, span)) and self._shared.has(entry))
 
     def opening(self, node: int) -> Opening:
         """The file stays open at the origin, once it is, for as long as anyone holds this."""
@@ -198,7 +195,7 @@ class Fetcher:
             if not tables.has(node, UNPROVEN):
                 return 0
             self._versions.begin_proof(node)
-            flights = [f for key, f in self._flights.items() if key[0] == tables.node_stamp[node]]
+            flights = self._flights.of(tables.node_stamp[node])
         for flight in flights:  # what they bring may predate the change
             with flight.landed:
                 pass
@@ -219,16 +216,34 @@ class Fetcher:
                 raise _Mismatch
             if not differing or len(differing[0]) != len(differing[1]) or self.is_unsettled(node):
                 return compared_bytes
-            key, block = self._locate(node, differing[0].start // tables.block_bytes)
-        self._cache.offer(key, block.start, differing[1], False)
+            span = differing[0]
+            if span.stop > tables.sizes[node]:
+                return compared_bytes
+            step = self._flights.step(node, span.start, span.stop, to_store=True)
+        if step.flight and step.is_leading:  # what was read for the comparison need not be again
+            try:
+                if step.flight.span == span:
+                    self._deliver(
+                        step.flight, Fetched(span, differing[1], Count.MISSED_BYTES), False
+                    )
+            finally:
+                self._flights.land(step.flight)
         return compared_bytes
 
     def _bring(
-        self, node: int, index: int, demanded: bool, parcel: Parcel | None = None
-    ) -> _Fetched | None:
-        def attempt() -> _Fetched | None:
+        self, node: int, span: range, demanded: bool, parcel: Parcel | None = None
+    ) -> list[Fetched]:
+        def attempt() -> list[Fetched]:
             self.prove(node)
-            return self._fetch(node, *self._locate(node, index), demanded, parcel)
+            start, fetched = span.start, []
+            while start < span.stop:
+                step = self._step(node, start, span.stop, to_store=True)
+                if step.flight:
+                    fetched.append(
+                        self._await(node, step.flight, step.is_leading, demanded, parcel)
+                    )
+                start = step.stop
+            return fetched
 
         return self._persist(node, attempt)
 
@@ -249,75 +264,81 @@ class Fetcher:
                 raise Written
         raise changed_at_origin() if tables.has(node, RETIRED) else Written
 
-    def _locate(self, node: int, index: int) -> tuple[Key, range]:
-        tables = self._tables
-        with tables.lock:
-            block = tables.block(index, tables.sizes[node])
-            if self.is_unsettled(node) or not block:
-                raise Written
-            return (self._editor.ensure_stamp(node), tables.node_data[node] + index), block
-
-    def _fetch(
-        self, node: int, key: Key, block: range, demanded: bool, parcel: Parcel | None = None
-    ) -> _Fetched | None:
-        """The block, or None if it is at hand after all."""
+    def _step(self, node: int, start: int, stop: int, to_store: bool) -> Step:
         with self._tables.lock:
-            flight = self._flights.get(key)
-            leading = flight is None
-            if flight is None:
-                if self._tables.has(node, UNPROVEN):
-                    raise Written
-                if self._cache.has(key):
-                    return None
-                flight = self._flights[key] = _Flight()
+            if self.is_unsettled(node) or stop > self._tables.sizes[node]:
+                raise Written
+            return self._flights.step(node, start, stop, to_store)
+
+    def _read_step(self, node: int, start: int, step: Step) -> tuple[Buffer, Count] | None:
+        """The bytes and their counter. None if they were evicted just now, or damaged."""
+        if step.flight:
+            fetched = self._await(node, step.flight, step.is_leading, demanded=True)
+            return fetched.cut(start, step.stop), fetched.tier
+        try:
+            return self._cache.read(step.key, start, step.stop)
+        except OSError:
+            return self._load(node, range(start, step.stop), demanded=True), Count.MISSED_BYTES
+
+    def _leave_trail(self, node: int, row: int) -> None:
+        """As the servers do. A small file's open stands for the read of its first block."""
+        tables = self._tables
+        if tables.sizes[node] > tables.block_bytes or row != tables.node_data[node]:
+            with tables.lock:
+                if row != self._last_block:
+                    self._last_block = row
+                    self._trail.note(node, row, 0, 0)
+
+    def _await(
+        self, node: int, flight: Flight, leading: bool, demanded: bool, parcel: Parcel | None = None
+    ) -> Fetched:
         began = time.monotonic()
+        self.waiting_readers += demanded
         try:
             if leading:
-                self._lead(flight, node, key, block, demanded, parcel)
+                self._lead(node, flight, demanded, parcel)
             with flight.landed:
                 if flight.fetched is None:
                     raise copy.copy(flight.error) if flight.error else _Mismatch
                 return flight.fetched
         finally:
             if demanded:
+                self.waiting_readers -= 1
                 self._board.count(Count.ORIGIN_WAIT_US, int((time.monotonic() - began) * 1e6))
 
-    def _lead(
-        self,
-        flight: _Flight,
-        node: int,
-        key: Key,
-        block: range,
-        demanded: bool,
-        parcel: Parcel | None,
-    ) -> None:
+    def _lead(self, node: int, flight: Flight, demanded: bool, parcel: Parcel | None) -> None:
         try:
             self._settle(node)
-            fetched = self._obtain(node, block, demanded, parcel)
-            if self._tables.node_stamp[node] == key[0]:  # else a write overtook the fetch
-                self._cache.offer(key, block.start, fetched.data, demanded)
-                flight.fetched = fetched
+            self.demanded_bytes += len(flight.span) * demanded
+            fetched = self._obtain(node, flight.span, demanded, parcel)
+            stamp, _ = next(iter(flight.blocks))
+            if self._tables.node_stamp[node] == stamp:  # else a write overtook the fetch
+                self._deliver(flight, fetched, demanded)
         except OSError as error:
             flight.error = error
         finally:
-            with self._tables.lock:
-                del self._flights[key]
-            flight.landed.release()
+            self._flights.land(flight)
 
-    def _obtain(self, node: int, block: range, demanded: bool, parcel: Parcel | None) -> _Fetched:
+    def _deliver(self, flight: Flight, fetched: Fetched, demanded: bool) -> None:
+        tier = fetched.tier if demanded else Count.SSD_BYTES
+        for key, span in flight.blocks.items():
+            self._cache.offer(key, Fetched(span, bytes(fetched.cut(span.start, span.stop)), tier))
+        flight.fetched = fetched
+
+    def _obtain(self, node: int, block: range, demanded: bool, parcel: Parcel | None) -> Fetched:
         shared = self._shared
         if not shared or not (entry := self._entry(node, block)):
-            return _Fetched(self._load(node, block, demanded), Count.ORIGIN_OPENS)
+            return Fetched(block, self._load(node, block, demanded), Count.MISSED_BYTES)
         is_wrong = shared.is_distrusted(self._tables.attrs(node))
         if not is_wrong:
             data, is_wrong = (parcel and parcel.take(shared, entry)) or shared.get(entry)
             if data is not None:
                 self._visit(node, block.start, 0)
-                return _Fetched(data, Count.SHARED_OPENS)
+                return Fetched(block, data, Count.SHARED_BYTES)
         data = self._load(node, block, demanded)
         if self._entry(node, block) == entry:  # else this mount changed the file meanwhile
             shared.offer(entry, data, demanded, replaces=is_wrong)
-        return _Fetched(data, Count.ORIGIN_OPENS)
+        return Fetched(block, data, Count.MISSED_BYTES)
 
     def _entry(self, node: int, block: range) -> Entry | None:
         """What the shared tier knows a block by. None if its bytes could yet change unnoticed."""
@@ -335,9 +356,10 @@ class Fetcher:
             return None
         return self._shared.entry(path, attrs, block)
 
-    def _lacking_entry(self, node: int, index: int) -> Entry | None:
-        block = self._tables.block(index, self._tables.sizes[node])
-        return self._entry(node, block) if block and not self.is_at_hand(node, index) else None
+    def _lacking_entry(self, node: int, zone: int) -> Entry | None:
+        span = self._tables.zone(zone * self._tables.block_bytes, self._tables.sizes[node])
+        is_lacking = self.lacking(node, span.start, span.stop) == [span]
+        return self._entry(node, span) if is_lacking else None
 
     def _settle(self, node: int) -> None:
         if self._is_racy(node):
@@ -367,11 +389,7 @@ class Fetcher:
             with opening.lock:
                 file = opening.file = opening.file or self._open(node)
             try:
-                if 0 < size < tables.sizes[node]:
-                    # The kernel's own read-ahead would fetch part of the next block twice.
-                    os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-                is_last = offset + size == tables.sizes[node]
-                data = origin.read_exactly(file, size, offset, is_last) if size else b""
+                data = self._read_origin(node, file, offset, size) if size else b""
                 if self._needs_acls and not offset:
                     self._note_xattrs(node, file)
                 self._require_version(node, file)
@@ -390,6 +408,17 @@ class Fetcher:
             return data
 
         return origin.retrying(attempt)
+
+    def _read_origin(self, node: int, file: Descriptor, offset: int, size: int) -> bytes:
+        is_last = offset + size == self._tables.sizes[node]
+        if is_last and not offset:
+            return self._origin.read_exactly(file, size, offset, is_last)
+        with contextlib.ExitStack() as turn:
+            if self.reads_in_order:
+                file = turn.enter_context(self._downloads.turn(file, offset, offset + size))
+            # The kernel's own read-ahead would fetch what nobody asked for, or some bytes twice.
+            os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
+            return self._origin.read_exactly(file, size, offset, is_last, self.reads_in_order)
 
     def _open(self, node: int) -> Descriptor:
         return self._handles.readable(node) or self._open_by_name(node)

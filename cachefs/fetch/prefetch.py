@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -20,6 +21,7 @@ from cachefs.origin.workers import Backlog, Task, Workers
 from cachefs.redis_tier.parcel import Parcel
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
+from cachefs.store.record import plain_length
 from cachefs.store.segments import disk_bytes
 
 T = TypeVar("T")
@@ -84,23 +86,26 @@ class Prefetcher:
         with contextlib.suppress(Written):
             self._fetcher.prove(node)
 
-    def lacking(self, node: int, most_bytes: float = float("inf")) -> list[int]:
-        """The blocks that are not at hand, among the file's first `most_bytes`."""
-        tables = self._tables
-        size = int(min(tables.sizes[node], max(most_bytes, 1)))
+    def lacking(self, node: int, most_bytes: float = float("inf")) -> list[range]:
+        """What is not at hand of the file's first zones, which hold at least `most_bytes`."""
+        tables, size = self._tables, self._tables.sizes[node]
         if not size:
-            return [] if tables.is_stored(node) else [0]
-        return [i for i in range(tables.block_count(size)) if not self._fetcher.is_at_hand(node, i)]
+            return [] if tables.is_stored(node) else [range(0)]
+        last_byte = int(min(size, max(most_bytes, 1))) - 1
+        return self._fetcher.lacking(node, 0, tables.zone(last_byte, size).stop)
 
-    def cost(self, node: int, blocks: list[int]) -> int:
-        """At most this much of the disk is needed for the blocks, which are in rising order."""
-        block_bytes = self._tables.block_bytes
-        last = min(self._tables.sizes[node] - blocks[-1] * block_bytes, block_bytes)
-        return int((len(blocks) - 1) * disk_bytes(block_bytes) + disk_bytes(last + 256))
+    def lacking_in(self, node: int, start: int, stop: int) -> list[range]:
+        """What is not at hand of the pages that hold these bytes, as the kernel reads pages."""
+        start, stop = start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE
+        return self._fetcher.lacking(node, start, min(stop, self._tables.sizes[node]))
+
+    def cost(self, node: int, spans: list[range]) -> int:
+        """At most this much of the disk is needed for them."""
+        return sum(int(disk_bytes(plain_length(len(span)))) for span in spans)
 
     def fetch(
         self,
-        files: list[tuple[int, list[int]]],
+        files: list[tuple[int, list[range]]],
         backlog: Backlog,
         wanted: Callable[[], bool],
         report: Report,
@@ -123,10 +128,14 @@ class Prefetcher:
                 self._booked_bytes += share * len(blocks)
             opening = self._fetcher.opening(node) if len(blocks) > 1 else None
             fetch = functools.partial(self._fetch, node, opening, share, wanted, report)
-            for index in blocks:
+            of_file: list[Task] = []
+            for span in blocks:
                 if parcel:
-                    parcel = parcel.including(node, index, share)
-                tasks.append(backlog.tracked(functools.partial(fetch, index, parcel)))
+                    parcel = parcel.including(node, span.start // self._tables.block_bytes, share)
+                of_file.append(functools.partial(fetch, span, parcel))
+            if self._fetcher.reads_in_order:  # then only different files are fetched at once
+                of_file = [functools.partial(_one_after_another, of_file)]
+            tasks += map(backlog.tracked, of_file)
         self.fetches.submit(tasks, urgent)
 
     def _fetch(
@@ -136,7 +145,7 @@ class Prefetcher:
         booked: int,
         wanted: Callable[[], bool],
         report: Report,
-        index: int,
+        span: range,
         parcel: Parcel | None,
     ) -> int | None:
         size, failure = 0, None
@@ -144,7 +153,7 @@ class Prefetcher:
             if not wanted():
                 return None
             if self._tables.sizes[node]:
-                size = self._fetcher.bring(node, index, parcel=parcel)
+                size = self._fetcher.bring(node, span, parcel=parcel)
             else:
                 self._fetcher.prove(node)
                 self._fetcher.confirm(node)
@@ -163,3 +172,7 @@ class Prefetcher:
         except OSError:
             on_disk = None
         return on_disk or 0, tables.inodes[node]
+
+
+def _one_after_another(tasks: list[Task]) -> int | None:
+    return sum(task() or 0 for task in tasks) or None

@@ -169,7 +169,7 @@ class Warming:
         prefetcher, start = self._prefetcher, self._position
         listed = self.plan.files[start:stop].tolist()
         resolved = prefetcher.each(self._resolve, listed)
-        chosen: list[tuple[int, list[int]]] = []
+        chosen: list[tuple[int, list[range]]] = []
         if len(self._usage.follower.plans) != self._rivals:
             self._granted_bytes = 0
         for position, (entry, found) in enumerate(zip(listed, resolved, strict=True), start):
@@ -217,7 +217,7 @@ class Warming:
                 self.plan.replace(position, tables.node_entry[node])
         return node
 
-    def _choose(self, node: int, chosen: list[tuple[int, list[int]]]) -> None:
+    def _choose(self, node: int, chosen: list[tuple[int, list[range]]]) -> None:
         prefetcher = self._prefetcher
         if self._tables.has(node, DIRTY):
             self._counts.update(deferred=1, busy=1)
@@ -246,7 +246,7 @@ class Warming:
             self._head_bytes += cost
         chosen.append((node, blocks))
 
-    def _hand_over(self, chosen: list[tuple[int, list[int]]]) -> None:
+    def _hand_over(self, chosen: list[tuple[int, list[range]]]) -> None:
         self._prefetcher.fetch(chosen, self._backlog, lambda: not self.cancelled, self._report)
         chosen.clear()
 

@@ -1,4 +1,4 @@
-"""Opens and reads that the servers could not answer, and reading ahead in large files."""
+"""Opens and reads that the servers could not answer."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ import functools
 import math
 import os
 import time
+from mmap import PAGESIZE
 
-from cachefs.cache.blocks import BlockCache
-from cachefs.cache.space import Space
 from cachefs.errors import changed_at_origin
 from cachefs.fetch.blocks import Fetcher, Written
+from cachefs.fetch.guesses import Guesses
+from cachefs.fs.kernel_ahead import KernelAhead
 from cachefs.origin.folder import TRANSIENT, Origin
-from cachefs.origin.workers import Task, Workers
-from cachefs.plan.policy import PROBATION_SHARE
-from cachefs.plan.scans import Scans
-from cachefs.state.board import KEEPER_LANE, TrailWriter
+from cachefs.origin.workers import Workers
 from cachefs.state.columns import DIRTY, RETIRED, UNPROVEN, Count
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
@@ -25,7 +23,6 @@ from cachefs.tree.readers import Readers
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions, settling_s
 
-_MOST_AHEAD_BYTES = 64 << 20
 _MOST_PROVED_AT_OPEN_BYTES = 8 << 20
 _TRUNCATION_POLL_S = 0.002
 
@@ -40,20 +37,18 @@ class Reading:
         readers: Readers,
         fetcher: Fetcher,
         handles: Handles,
-        cache: BlockCache,
-        space: Space,
+        guesses: Guesses,
+        kernel_ahead: KernelAhead,
         invalidations: Invalidations,
         workers: Workers,
     ) -> None:
         self._tables, self._editor, self._board = state.tables, state.editor, state.board
         self._origin, self._tree, self._versions, self._readers = origin, tree, versions, readers
         self._fetcher, self._handles, self._workers = fetcher, handles, workers
-        self._cache, self._space, self._invalidations = cache, space, invalidations
+        self._guesses, self._kernel_ahead = guesses, kernel_ahead
+        self._invalidations = invalidations
         self._proving: set[int] = set()
         self._immutable = state.config.ttl_s == math.inf
-        self._trail = TrailWriter(state.board, KEEPER_LANE)
-        self._scans = Scans(lambda node: state.tables.open_count(node) != 0)
-        self._queued: set[tuple[int, int]] = set()
 
     def open(self, node: int) -> None:
         """Now is when ESTALE is harmless and ENOENT is expected, so now the origin is asked."""
@@ -100,6 +95,7 @@ class Reading:
             file = self._handles.open_by_name(node, os.O_RDONLY)
             self._handles.hold(node, file)
         data = origin.retrying(functools.partial(origin.read, file, size, offset))
+        self._board.count(Count.MISSED_BYTES, len(data))
         if len(data) < min(size, tables.sizes[node] - offset) and not tables.has(node, DIRTY):
             self._tree.recheck(self._tree.entry_of(node))
             raise changed_at_origin()  # the kernel asks again, knowing the new size by then
@@ -108,26 +104,30 @@ class Reading:
     def _prepare(self, node: int) -> Count:
         """Returns the tier that serves this open."""
         tables, fetcher = self._tables, self._fetcher
-        count = tables.block_count(tables.sizes[node])
+        is_large = tables.sizes[node] > tables.block_bytes
         try:
             was_proved = tables.sizes[node] <= _MOST_PROVED_AT_OPEN_BYTES and fetcher.prove(node)
             if fetcher.is_unsettled(node):
                 raise Written
             if tables.is_stored(node):
                 return Count.ORIGIN_OPENS if was_proved else Count.SSD_OPENS
-            if count == 1:
+            if tables.sizes[node] and not is_large and self._guesses.wants_whole():
                 if settling_s(tables.attrs(node)):  # it may be replaced while that is waited out
                     self._handles.hold(node, self._handles.open_by_name(node, os.O_RDONLY))
                 return fetcher.bring_for_open(node)
-            if tables.node_stamp[node] and all(fetcher.is_at_hand(node, i) for i in range(count)):
+            if fetcher.is_at_hand(node):
                 return Count.SSD_OPENS
+            if is_large:
+                self._kernel_ahead.lower()
             if not (self._immutable and tables.node_stamp[node]):
                 self._handles.hold(node, fetcher.confirm(node))
             return fetcher.likely_tier(node)
         except Written:
             self._open_through(node)
         except OSError as error:
-            partly_stored = count > 1 and any(fetcher.is_at_hand(node, i) for i in range(count))
+            partly_stored = (
+                is_large and tables.stored_bytes[node] and not tables.has(node, UNPROVEN)
+            )
             still_current = not tables.has(node, RETIRED)
             if not (error.errno in TRANSIENT and partly_stored and still_current):
                 raise
@@ -152,48 +152,17 @@ class Reading:
             self._workers.submit([prove], urgent=True)
 
     def _read_blocks(self, node: int, offset: int, size: int) -> bytes:
-        tables, parts = self._tables, []
-        length, block_bytes = tables.sizes[node], tables.block_bytes
+        length = self._tables.sizes[node]
         stop = min(offset + size, length)
         if self._fetcher.is_unsettled(node):
             raise Written
-        while offset < stop:
-            index = offset // block_bytes
-            end = min(stop, (index + 1) * block_bytes)
-            if length > block_bytes:
-                self._read_ahead(node, index, offset == index * block_bytes)
-            try:
-                parts.append(self._fetcher.read(node, index, offset, end))
-            except FileNotFoundError:
-                raise changed_at_origin() from None
-            if len(parts[-1]) != end - offset:
-                raise Written
-            offset = end
-        return b"".join(parts)
-
-    def _read_ahead(self, node: int, index: int, at_its_start: bool) -> None:
-        tables = self._tables
-        room_bytes = min(_MOST_AHEAD_BYTES, int(self._space.capacity_bytes * 2 * PROBATION_SHARE))
-        room = room_bytes // tables.block_bytes if self._cache.is_accepting else 0
-        with tables.lock:
-            if index < len(rows := tables.blocks(node)):
-                self._trail.note(node, rows[index], 0, 0)
-            ahead = self._scans.missed(node, index, at_its_start, room)
-            wanted = [
-                (node, later)
-                for later in range(ahead.start, min(ahead.stop, len(rows)))
-                if (node, later) not in self._queued and not self._fetcher.is_at_hand(node, later)
-            ]
-            self._queued.update(wanted)
-        tasks: list[Task] = [functools.partial(self._fetch_ahead, *block) for block in wanted]
-        self._workers.submit(tasks, urgent=True)
-
-    def _fetch_ahead(self, node: int, index: int) -> int | None:
+        if offset >= stop:
+            return b""
+        # Only O_DIRECT asks for less than pages, and it would leave slivers all over the store.
+        pages = range(offset - offset % PAGESIZE, min(stop + -stop % PAGESIZE, length))
         try:
-            if self._tables.open_count(node):
-                return self._fetcher.bring(node, index) or None
-        except (OSError, Written):
-            pass  # the reader will meet it
-        finally:
-            self._queued.discard((node, index))
-        return None
+            self._guesses.before_read(node, pages)
+            data = b"".join(self._fetcher.read(node, pages))
+        except FileNotFoundError:
+            raise changed_at_origin() from None
+        return data[offset - pages.start : stop - pages.start]

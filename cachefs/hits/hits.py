@@ -26,6 +26,7 @@ from cachefs.state.columns import (
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
 from cachefs.state.ordering import fence
+from cachefs.state.tables import Part
 from cachefs.store.reader import BlockReader
 from cachefs.store.record import Buffer, DamagedError
 
@@ -54,6 +55,7 @@ class Hits:
         self._sizes = tables.sizes
         self._is_outdated = Invalidations(state).is_pending  # the kernel's pages of it may be
         self._last_block = 0
+        self._located: list[Part] = []  # for the latest `content`
         self.reader = block_reader(state)
 
     def lookup(self, parent: int, name: bytes) -> Found | None:
@@ -111,38 +113,37 @@ class Hits:
                     counters[Count.FED_BUT_DROPPED] += 1
                     counters[_RAM_OPENS] -= 1
                     counters[_SSD_OPENS] += 1
-            if self._sizes[node] > tables.block_bytes:
-                block = tables.node_data[node] + offset // tables.block_bytes
-                if block != self._last_block:
-                    self._last_block = block
-                    self._note(node, block, pid, 0)
+            is_small = self._sizes[node] <= tables.block_bytes  # then its open stood for a read
+            for row, _, _ in self._located:
+                if row != self._last_block and not (is_small and row == tables.node_data[node]):
+                    self._last_block = row
+                    self._note(node, row, pid, 0)
         return parts
 
     def content(self, node: int, offset: int, size: int) -> list[Buffer] | None:
         tables, parts = self._tables, []
         stamp = tables.node_stamp[node]
         fence()
-        first, length = tables.node_data[node], self._sizes[node]
+        length = self._sizes[node]
         fence()
-        # The keeper clears the stamp before it changes either of the others.
+        # The keeper clears the stamp before it changes the size.
         if not stamp or tables.node_stamp[node] != stamp:
             return None
         if tables.node_flags[node] & BARS_READ or self._is_outdated(node):
             return None
-        stop = min(offset + size, length)
+        self._located = tables.locate(node, offset, min(offset + size, length))
+        if not all(row for row, _, _ in self._located):
+            return None
         self.reader.rewind()
-        while offset < stop:
-            index = offset // tables.block_bytes
-            place = tables.place(first + index)
-            if not place[0]:
+        for row, start, stop in self._located:
+            record = tables.record(row)
+            if not record or start < record[1].start or stop > record[1].stop:
                 return None
-            block = tables.block(index, length)
             try:
-                parts += self.reader.read(place, stamp, block, offset, min(stop, block.stop))
+                parts += self.reader.read(record[0], stamp, record[1], start, stop)
             except (DamagedError, OSError):
                 self.reader.close_files()  # the segment may have been put back meanwhile
                 return None
-            offset = block.stop
         return parts
 
     def count_open(self, node: int, change: int) -> None:
@@ -168,4 +169,4 @@ class Hits:
 
 def block_reader(state: MountState) -> BlockReader:
     capacity_bytes = 2 * state.tables.block_bytes + 2 * MOST_READ_BYTES
-    return BlockReader(state.config.cache_path, capacity_bytes, state.descriptor_limit // 16)
+    return BlockReader(state.config.content_folders, capacity_bytes, state.descriptor_limit // 16)

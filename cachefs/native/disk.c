@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -33,12 +34,19 @@ bool contains(struct extent outer, struct extent inner) {
            inner.offset + inner.length <= outer.offset + outer.length;
 }
 
-static int open_segment(uint32_t segment) {
+static int open_in(const char *folder, uint32_t segment) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/content-%08x.mdb", cache_dir, segment);
+    snprintf(path, sizeof path, "%s/content-%08x.mdb", folder, segment);
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
     if (fd < 0 && (fd = open(path, O_RDONLY | O_CLOEXEC)) >= 0) /* not every filesystem has it */
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    return fd;
+}
+
+static int open_segment(uint32_t segment) {
+    int fd = -1;
+    for (const char *folder = content_folders; fd < 0 && *folder; folder += strlen(folder) + 1)
+        fd = open_in(folder, segment);
     return fd;
 }
 

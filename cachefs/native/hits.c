@@ -26,7 +26,7 @@ uint64_t size_of(uint32_t node) {
 }
 
 bool is_stored(uint32_t node) {
-    bool whole = (uint64_t)stored_blocks[node] * block_bytes >= size_of(node);
+    bool whole = stored_bytes[node] >= size_of(node);
     return whole && node_stamp[node] && !(node_flags[node] & BARS_OPEN);
 }
 
@@ -133,7 +133,7 @@ bool hit_release(uint32_t node) {
     return !(node_flags[node] & HELD);
 }
 
-void count_read(uint32_t node, uint64_t offset, size_t length, uint32_t pid, uint32_t *last_block) {
+void count_read(uint32_t node, uint64_t offset, size_t length) {
     counters[SSD_BYTES] += (int64_t)length;
     uint8_t was_fed = fed[node];
     if (was_fed >= FED_AND_OPENED && offset < MOST_FED_BYTES / 2) {
@@ -145,9 +145,10 @@ void count_read(uint32_t node, uint64_t offset, size_t length, uint32_t pid, uin
             counters[SSD_OPENS] += 1;
         }
     }
-    if (size_of(node) > block_bytes) {
-        uint32_t block = node_data[node] + (uint32_t)(offset / block_bytes);
-        if (block != *last_block)
-            leave_trail(node, *last_block = block, pid, 0);
-    }
+}
+
+void note_block(uint32_t node, uint32_t row, uint32_t pid, uint32_t *last_block) {
+    bool was_noted_at_open = row == node_data[node] && size_of(node) <= block_bytes;
+    if (!was_noted_at_open && row != *last_block)
+        leave_trail(node, *last_block = row, pid, 0);
 }

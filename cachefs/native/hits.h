@@ -33,5 +33,8 @@ bool hit_getattr(uint32_t node, struct found *found);
 bool hit_open(uint32_t node, uint32_t open_flags, uint32_t pid, uint32_t uid);
 bool hit_release(uint32_t node);
 
-/* A reader is about to be given `length` bytes. `last_block` is the calling thread's own. */
-void count_read(uint32_t node, uint64_t offset, size_t length, uint32_t pid, uint32_t *last_block);
+/* A reader is about to be given `length` bytes. */
+void count_read(uint32_t node, uint64_t offset, size_t length);
+
+/* And some of them are this block's. `last_block` is the calling thread's own. */
+void note_block(uint32_t node, uint32_t row, uint32_t pid, uint32_t *last_block);

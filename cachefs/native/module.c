@@ -12,7 +12,7 @@
 COLUMNS(DEFINE_COLUMN)
 NUMBERS(DEFINE_NUMBER)
 FUNCTIONS(DEFINE_FUNCTION)
-const char *cache_dir;
+const char *content_folders;
 
 static PyObject *attached; /* keeps alive all that the globals point into */
 static struct loop *loops[MOST_LOOPS];
@@ -64,8 +64,8 @@ static PyObject *core_attach(PyObject *module, PyObject *values) {
     NUMBERS(TAKE_NUMBER)
     FUNCTIONS(TAKE_FUNCTION)
     FIXED_NUMBERS(EXPECT)
-    PyObject *folder = item("cache_dir");
-    if (!folder || !(cache_dir = PyBytes_AsString(folder))) {
+    PyObject *folders = item("content_folders");
+    if (!folders || !(content_folders = PyBytes_AsString(folders))) {
         Py_CLEAR(attached);
         return NULL;
     }

@@ -74,7 +74,9 @@ static void read_ahead(uint32_t node, uint64_t offset, uint32_t size) {
 
 static void answer_read(struct loop *loop, const struct read *read) {
     if (loop->decoder.length)
-        count_read(read->node, read->offset, loop->decoder.length, read->pid, &loop->last_block);
+        count_read(read->node, read->offset, loop->decoder.length);
+    for (int n = 0; n < read->count; n++)
+        note_block(read->node, read->spans[n].row, read->pid, &loop->last_block);
     reply_decoded(loop, read->unique);
 }
 

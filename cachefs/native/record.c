@@ -28,9 +28,38 @@ static void narrow(struct span *span) {
     span->first += skipped * PIECE_BYTES;
 }
 
+static bool holds(uint32_t row, uint64_t offset) {
+    return block_segment[row] && offset - block_start[row] < block_size[row];
+}
+
+/* The stored block that has this byte, or 0. Links always lead to earlier rows. */
+static uint32_t find_block(uint32_t node, uint64_t offset) {
+    uint32_t row = node_data[node];
+    if (row < rows && holds(row, offset))
+        return row;
+    row = block_heads[(node * GOLDEN + (uint32_t)(offset / block_bytes)) & *block_mask];
+    while (row && !(block_node[row] == node && holds(row, offset)))
+        row = block_links[row];
+    return row;
+}
+
+/* False if the block has just been evicted. Its bytes change only while its segment is 0, and no
+ * place ever recurs, so what is read between two sights of one place belongs together. */
+static bool describe(struct span *span, uint32_t row) {
+    struct extent *extent = &span->extent;
+    span->row = row;
+    extent->segment = block_segment[row];
+    extent->offset = block_offset[row];
+    extent->length = block_length[row];
+    span->first = block_start[row];
+    span->limit = span->first + block_size[row];
+    return extent->segment && block_segment[row] == extent->segment &&
+           block_offset[row] == extent->offset;
+}
+
 int locate(uint32_t node, uint64_t offset, uint32_t size, struct span spans[MOST_SPANS]) {
-    uint64_t stamp = node_stamp[node], first_row = node_data[node], length = size_of(node);
-    /* The keeper clears the stamp before it changes either of the others. */
+    uint64_t stamp = node_stamp[node], length = size_of(node);
+    /* The keeper clears the stamp before it changes the size. */
     if (!stamp || node_stamp[node] != stamp || !is_readable(node) || size > MOST_READ_BYTES)
         return -1;
     if (offset >= length)
@@ -38,18 +67,12 @@ int locate(uint32_t node, uint64_t offset, uint32_t size, struct span spans[MOST
     uint64_t stop = offset + LEAST(size, length - offset);
     int count = 0;
     for (; offset < stop; count++) {
-        uint64_t index = offset / block_bytes, row = first_row + index;
-        if (count == MOST_SPANS || row >= rows)
-            return -1;
         struct span *span = &spans[count];
-        span->extent.segment = block_segment[row];
-        span->extent.offset = block_offset[row];
-        span->extent.length = block_length[row];
-        if (!span->extent.segment)
+        if (count == MOST_SPANS || !describe(span, find_block(node, offset)))
+            return -1;
+        if (offset < span->first || offset >= span->limit)
             return -1;
         span->stamp = stamp;
-        span->first = index * block_bytes;
-        span->limit = LEAST(span->first + block_bytes, length);
         span->start = offset;
         span->stop = offset = LEAST(stop, span->limit);
         narrow(span);

@@ -6,8 +6,8 @@
 #include "shared.h"
 
 enum {
-    MOST_SPANS = MOST_READ_BYTES / PIECE_BYTES + 1, /* of one read; a block is at least a piece */
-    MOST_PARTS = 2 * MOST_SPANS,
+    MOST_SPANS = 48, /* of one read; the keeper answers where blocks are smaller still */
+    MOST_PARTS = MOST_READ_BYTES / PIECE_BYTES + 2 * MOST_SPANS,
 };
 
 /* A run of bytes in a segment's file. */
@@ -19,6 +19,7 @@ struct extent {
 /* The bytes that a read wants of one block, and the pieces of its record that hold them. */
 struct span {
     struct extent extent;
+    uint32_t row;
     uint64_t stamp;
     uint64_t first, limit; /* in the file: where those pieces begin, and where the block ends */
     uint64_t start, stop;  /* in the file: what is wanted */

@@ -30,13 +30,19 @@
     X(node_data, const _Atomic uint32_t, 'I')                                                      \
     X(node_asked, const _Atomic uint8_t, 'B')                                                      \
     X(node_sent, const _Atomic uint8_t, 'B')                                                       \
-    X(stored_blocks, const _Atomic uint32_t, 'I')                                                  \
+    X(stored_bytes, const _Atomic uint64_t, 'Q')                                                   \
     X(writers, const _Atomic uint16_t, 'H')                                                        \
     X(admitted, const _Atomic uint32_t, 'I')                                                       \
     X(keeper_opens, const _Atomic uint16_t, 'H')                                                   \
     X(server_opens, _Atomic uint16_t, 'H')                                                         \
     X(fed, _Atomic uint8_t, 'B')                                                                   \
     X(told_until, _Atomic double, 'd')                                                             \
+    X(block_heads, const _Atomic uint32_t, 'I')                                                    \
+    X(block_links, const _Atomic uint32_t, 'I')                                                    \
+    X(block_mask, const _Atomic uint32_t, 'I')                                                     \
+    X(block_node, const _Atomic uint32_t, 'I')                                                     \
+    X(block_start, const _Atomic uint64_t, 'Q')                                                    \
+    X(block_size, const _Atomic uint32_t, 'I')                                                     \
     X(block_segment, const _Atomic uint32_t, 'I')                                                  \
     X(block_offset, const _Atomic uint32_t, 'I')                                                   \
     X(block_length, const _Atomic uint32_t, 'I')                                                   \
@@ -82,7 +88,7 @@ enum { ATTRS_BYTES = 72, EVENT_BYTES = 24, PIECE_BYTES = 64 << 10, MOST_READ_BYT
 COLUMNS(DECLARE_COLUMN)
 NUMBERS(DECLARE_NUMBER)
 FUNCTIONS(DECLARE_FUNCTION)
-extern const char *cache_dir;
+extern const char *content_folders; /* each ends with a NUL, and an empty one ends the list */
 
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))

@@ -10,7 +10,7 @@ from cachefs import linux
 class Descriptor:
     """It closes with its last reference, so no thread can use a recycled number."""
 
-    __slots__ = ("fd", "user", "version")
+    __slots__ = ("__weakref__", "fd", "user", "version")
 
     def __init__(self, fd: int, user: int | None = None) -> None:
         self.fd = fd

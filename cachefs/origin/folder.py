@@ -258,16 +258,19 @@ class Origin:
         self._board.count(Count.ORIGIN_BYTES, len(data))
         return data
 
-    def read_exactly(self, file: Descriptor, size: int, offset: int, is_last: bool) -> bytes:
+    def read_exactly(
+        self, file: Descriptor, size: int, offset: int, is_last: bool, is_alone: bool = False
+    ) -> bytes:
         """As `read`, but of another length than `size` if the file is not as long as it is said.
 
         rclone opens a new file under the old one's attributes. The kernel then cuts it to the old
-        size, or pads it with zeros, unless the read goes past its cache.
+        size, or pads it with zeros, unless the read goes past its cache. All do that are alone on
+        their descriptor, since looking beyond a run of zeros would restart a download.
         """
         if not self.traits.numbers_names:
             return self.read(file, size, offset)
-        if is_last:
-            return self._read_past_the_cache(file, size + 1, offset)
+        if is_last or is_alone:
+            return self._read_past_the_cache(file, size + is_last, offset)
         data = self.read(file, size, offset)
         is_padded = data.endswith(bytes(8)) and not self._read_past_the_cache(
             file, 1, offset + size

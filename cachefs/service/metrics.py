@@ -103,6 +103,8 @@ class StatusCollector:
         self._most_opens |= Counter(status["opens_by_tier"])
         opens = [({"tier": tier}, self._most_opens[tier]) for tier in status["opens_by_tier"]]
         yield _family("opens_total", "Opens for reading, by the tier that had the file.", opens)
+        asked = [({"tier": tier}, count) for tier, count in status["bytes_by_tier"].items()]
+        yield _family("asked_bytes_total", "File data asked for, by the tier that had it.", asked)
         errors = [({"kind": kind}, count) for kind, count in status["errors"].items()]
         yield _family("errors_total", "Errors, by kind.", errors)
         yield _family("warnings", "Things that are wrong now.", [({}, len(status["warnings"]))])

@@ -47,6 +47,8 @@ class Count(enum.IntEnum):
     SHARED_OPENS = enum.auto()
     ORIGIN_OPENS = enum.auto()
     SSD_BYTES = enum.auto()
+    SHARED_BYTES = enum.auto()  # of reads that waited for that tier
+    MISSED_BYTES = enum.auto()  # of reads that waited for the origin
     FED_BYTES = enum.auto()
     FED_BUT_DROPPED = enum.auto()
     ORIGIN_BYTES = enum.auto()
@@ -65,6 +67,10 @@ class Count(enum.IntEnum):
     INTERNAL_ERRORS = enum.auto()
 
 
+# The bytes that the kernel asked for, by the tier that had them.
+ASKED = {"ssd": Count.SSD_BYTES, "shared": Count.SHARED_BYTES, "origin": Count.MISSED_BYTES}
+
+
 class Flag(enum.IntEnum):
     """Places in `flags`."""
 
@@ -76,6 +82,8 @@ class Flag(enum.IntEnum):
     FEEDING = enum.auto()  # the node whose pages the feeder is storing
     TRAIL_UNWATCHED = enum.auto()  # the keeper sleeps until `trail_bell` rings
     RESTARTS = enum.auto()
+    READ_AHEAD_KIB = enum.auto()  # the mount's own setting, while it has the origin's
+    RESIZED_TO = enum.auto()  # bytes, in place of --size
     PAGES_DROPPED = enum.auto()  # a file that had been fed, however long ago, had to be read
 
 
@@ -113,7 +121,7 @@ TABLES = (
     Declared("node_flags", "B", NODES, lasting=True),
     Declared("node_stamp", "Q", NODES, lasting=True),  # names its stored content; 0: none
     Declared("node_data", "I", NODES, lasting=True),  # its first block, or a link's target
-    Declared("stored_blocks", "I", NODES),  # how many of its blocks the store has
+    Declared("stored_bytes", "Q", NODES),  # how much of its content the store has
     Declared("writers", "H", NODES),
     Declared("identity", "I", NODES),  # see `Seen`; 0: not known in this mount
     Declared("admitted", "I", NODES),  # if PRIVATE: 1 + the last uid that the origin let read it
@@ -122,6 +130,8 @@ TABLES = (
     Declared("told_until", "d", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup
     # Blocks
     Declared("block_node", "I", BLOCKS, lasting=True),
+    Declared("block_start", "Q", BLOCKS, lasting=True),  # in the file
+    Declared("block_size", "I", BLOCKS, lasting=True),
     Declared("block_segment", "I", BLOCKS, lasting=True),  # 0 unless stored
     Declared("block_offset", "I", BLOCKS, lasting=True),
     Declared("block_length", "I", BLOCKS, lasting=True),
@@ -130,13 +140,17 @@ TABLES = (
     Declared("entry_sent", "B", ENTRIES, Writer.FEEDER),
     Declared("node_asked", "B", NODES),
     Declared("node_sent", "B", NODES, Writer.FEEDER),
-    # Two hash indexes (see `Index`): entries by folder and name, and nodes by inode number.
+    # Hash indexes (see `Index`): entries by folder and name, nodes by inode number, and blocks that
+    # are not the first of their file by node and zone.
     Declared("name_heads", "I", ENTRIES),
     Declared("name_links", "I", ENTRIES),
     Declared("name_mask", "I", FIXED),
     Declared("inode_heads", "I", NODES),
     Declared("inode_links", "I", NODES),
     Declared("inode_mask", "I", FIXED),
+    Declared("block_heads", "I", BLOCKS),
+    Declared("block_links", "I", BLOCKS),
+    Declared("block_mask", "I", FIXED),
 )
 
 _ANYONE = Writer.KEEPER | Writer.SERVER | Writer.FEEDER | Writer.SUPERVISOR

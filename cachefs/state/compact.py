@@ -78,8 +78,8 @@ def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
 
 def _current_blocks(tables: Tables, live: np.ndarray) -> np.ndarray:
     owners = tables.used(tables.block_node, BLOCKS)
-    index = np.arange(len(owners)) - np.asarray(tables.node_data)[owners]
+    is_first = np.asarray(tables.node_data)[owners] == np.arange(len(owners))
     current = live[owners] & (np.asarray(tables.node_stamp)[owners] != 0)
-    current &= (index >= 0) & (index * tables.block_bytes < np.asarray(tables.sizes)[owners])
+    current &= is_first | (tables.used(tables.block_segment, BLOCKS) != 0)
     current[0] = True
     return current

@@ -1,8 +1,9 @@
 """The tables' owner: every change that the keeper makes to them is one of these methods.
 
 Each takes `tables.lock`, and counts up `revision` if a checkpoint would now differ. Other processes
-read meanwhile, so a row is filled before anything points to it, and rows are never reused while
-mounted. A keeper that is killed between two statements leaves tables that `reindex` makes whole.
+read meanwhile, so a row is filled before anything points to it, and while mounted no row passes to
+another file. A keeper that is killed between two statements leaves tables that `reindex` makes
+whole.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import errno
 import math
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +51,8 @@ class Editor:
         self._columns = columns = SimpleNamespace(**tables.writable)
         self._by_name = Index(columns.name_heads, columns.name_links, columns.name_mask)
         self._by_inode = Index(columns.inode_heads, columns.inode_links, columns.inode_mask)
+        self._by_zone = Index(columns.block_heads, columns.block_links, columns.block_mask)
+        self._indexed_blocks = 0
         self.revision = 0
         self.placements = 0  # counts up when a block is stored, moved or forgotten
 
@@ -96,9 +99,10 @@ class Editor:
         tables = self._tables
         self._reindex_names()
         self._reindex_inodes()
-        owners = np.asarray(tables.block_node)[tables.stored_rows()]
-        counts = tables.used(self._columns.stored_blocks, NODES)
-        counts[:] = np.bincount(owners, minlength=len(counts))
+        self._reindex_blocks()
+        rows, stored = tables.stored_rows(), tables.used(self._columns.stored_bytes, NODES)
+        owners, sizes = np.asarray(tables.block_node)[rows], np.asarray(tables.block_size)[rows]
+        stored[:] = np.bincount(owners, sizes, len(stored))
 
     # Entries
 
@@ -274,10 +278,9 @@ class Editor:
         tables, columns = self._tables, self._columns
         with self._lock:
             if not columns.node_stamp[node]:
-                count, first = tables.block_count(tables.sizes[node]), columns.node_data[node]
-                if count and not (first and columns.block_node[first + count - 1] == node):
-                    first = self._take(BLOCKS, count, columns.block_node)
-                    np.asarray(columns.block_node[first : first + count])[:] = node
+                if tables.sizes[node] and not columns.node_data[node]:
+                    first = self._take(BLOCKS, 1, columns.block_node)
+                    columns.block_node[first] = node
                     columns.node_data[node] = first
                 fence()
                 columns.node_stamp[node] = int.from_bytes(os.urandom(8), "little") | 1
@@ -291,14 +294,44 @@ class Editor:
             self._columns.node_stamp[node] = self._columns.fed[node] = 0
             self.unmark(node, RACY | UNPROVEN)
 
-    def place(self, segment: int, records: Iterable[tuple[int, int, int]]) -> None:
-        """Blocks that were not stored now are. Each record is a row, an offset and a length."""
+    def add_block(self, node: int, span: range, is_coming: Callable[[int], bool]) -> int:
+        """The row for bytes of a stamped node that lie in one zone, and that no block holds.
+
+        A zone's idle rows are used again, so it never has more than it once needed at a time.
+        """
+        tables, columns, zone = self._tables, self._columns, span.start // self._tables.block_bytes
+        with self._lock:
+            row = first = columns.node_data[node]
+            if span.start:
+                idle = (
+                    (abs(columns.block_start[row] - span.start), row)
+                    for row in tables.rows_in_zone(node, zone)
+                    if row != first and not columns.block_segment[row] and not is_coming(row)
+                )
+                row = min(idle, default=(0, 0))[1]  # the nearest: the policy remembers it by row
+            is_new = not row
+            row = row or self._take(BLOCKS, 1, columns.block_node)
+            columns.block_start[row], columns.block_size[row] = span.start, len(span)
+            columns.block_node[row] = node
+            if is_new:
+                self._by_zone.add(node * GOLDEN + zone, row)
+                self._indexed_blocks += 1
+                if self._by_zone.is_crowded(self._indexed_blocks):
+                    self._reindex_blocks()
+            return row
+
+    def place(self, segment: int, records: Iterable[tuple[int, range, int, int]]) -> None:
+        """Blocks that were not stored now are: each a row, its span, an offset and a length."""
         columns = self._columns
         with self._lock:
-            for row, offset, length in records:
-                columns.block_offset[row], columns.block_length[row] = offset, length
+            for row, span, offset, length in records:
+                columns.block_start[row], columns.block_size[row] = span.start, len(span)
+                columns.block_length[row] = length
+                fence()  # see `Tables.record`
+                columns.block_offset[row] = offset
+                fence()
                 columns.block_segment[row] = segment
-                columns.stored_blocks[columns.block_node[row]] += 1
+                columns.stored_bytes[columns.block_node[row]] += len(span)
             self.revision += 1
             self.placements += 1
 
@@ -306,8 +339,9 @@ class Editor:
         """Blocks that were stored, each named once, no longer are."""
         columns = self._columns
         with self._lock:
-            nodes, counts = np.unique(np.asarray(columns.block_node)[rows], return_counts=True)
-            np.asarray(columns.stored_blocks)[nodes] -= counts.astype(np.uint32)
+            nodes, places = np.unique(np.asarray(columns.block_node)[rows], return_inverse=True)
+            sizes = np.bincount(places, np.asarray(columns.block_size)[rows])
+            np.asarray(columns.stored_bytes)[nodes] -= sizes.astype(np.uint64)
             np.asarray(columns.block_segment)[rows] = 0
             self.revision += 1
             self.placements += 1
@@ -342,3 +376,12 @@ class Editor:
     def _reindex_inodes(self) -> None:
         inodes = self._tables.used(self._tables.inodes, NODES)
         self._by_inode.rebuild(inodes ^ inodes >> np.uint64(32))
+
+    def _reindex_blocks(self) -> None:
+        tables = self._tables
+        starts = tables.used(tables.block_start, BLOCKS)
+        rows = np.flatnonzero(starts)
+        nodes = np.asarray(tables.block_node)[rows].astype(np.uint64)
+        zones = starts[rows] // np.uint64(tables.block_bytes)
+        self._by_zone.rebuild(nodes * np.uint64(GOLDEN) + zones, rows)
+        self._indexed_blocks = len(rows)

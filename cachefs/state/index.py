@@ -44,11 +44,13 @@ class Index:
         if column[place]:
             column[place] = self.links[row]
 
-    def rebuild(self, codes: np.ndarray) -> None:
-        """Index rows 1 and up under `codes`, newest first in each chain, with room to double."""
-        buckets = min(max(_LEAST_BUCKETS, 2 << len(codes).bit_length() - 1), self._most_buckets)
-        keys = (codes[1:].astype(np.uint64) & np.uint64(buckets - 1)) << np.uint64(32)
-        keys |= np.arange(1, len(codes), dtype=np.uint64)
+    def rebuild(self, codes: np.ndarray, rows: np.ndarray | None = None) -> None:
+        """Index `rows` (else all from 1) under their `codes`, newest first, with room to double."""
+        buckets = min(max(_LEAST_BUCKETS, 1 << len(codes).bit_length()), self._most_buckets)
+        if rows is None:
+            rows, codes = np.arange(1, len(codes), dtype=np.uint64), codes[1:]
+        keys = (codes.astype(np.uint64) & np.uint64(buckets - 1)) << np.uint64(32)
+        keys |= rows.astype(np.uint64, copy=False)
         keys.sort()
         row, bucket = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
         heads, links = np.asarray(self.heads), np.asarray(self.links)

@@ -4,7 +4,9 @@
 - A *node* is one file or folder, and is the id that the kernel holds. It lasts through changes in
   place, and retires when its name is given to another file. Its *stamp* names the content that is
   stored for it, and changes when that is dropped.
-- A *block* is up to `block_bytes` of a node's content, and its place in the store.
+- A *block* is a run of a node's bytes, and its place in the store. It lies within one *zone*: the
+  `block_bytes` from a multiple of that number. A stream makes blocks that fill their zones, and a
+  seek one of the size that it read. A node's stored blocks do not overlap.
 
 This is the side that reads, in any process and without a lock. Each column of `columns.TABLES` is
 an attribute. Those that only the keeper writes are read-only here: `Editor` changes them.
@@ -15,7 +17,7 @@ from __future__ import annotations
 import enum
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,10 +38,14 @@ from cachefs.state.columns import (
 )
 from cachefs.state.lock import BriefLock
 from cachefs.state.memory import Column, allocate
+from cachefs.state.ordering import fence
 
-GOLDEN = 0x9E3779B1  # spreads a folder's number over the index of names
+GOLDEN = 0x9E3779B1  # spreads a folder's or a node's number over an index
 
 _TEXT_BYTES_PER_ROW = 48
+_ROWS_SCANNED_PER_ZONE = 2000  # in the time that it takes to look one zone up
+
+Part = tuple[int, int, int]  # a block's row, or 0 for none, and from where to where in the file
 
 
 class Stored(enum.IntEnum):
@@ -190,19 +196,89 @@ class Tables:
 
     # Blocks
 
-    def block_count(self, size: int) -> int:
-        return -(-size // self.block_bytes)
+    def locate(
+        self, node: int, start: int, stop: int, is_coming: Callable[[int], bool] | None = None
+    ) -> list[Part]:
+        """Bytes `start` to `stop` of a file, in order, cut into what each block holds and the gaps.
 
-    def blocks(self, node: int) -> range:
-        """The rows for the node's content, stored or not; none if it has no stamp."""
+        A block counts if it is stored or `is_coming`. No part crosses the end of a zone. Without
+        `lock`, this may miss a block, or name one that `record` then shows to hold other bytes.
+        """
         first = self.node_data[node]
-        count = self.block_count(self.sizes[node]) if self.node_stamp[node] else 0
-        return range(first, first + count)
+        if start < stop <= self.block_size[first] and self.block_segment[first]:
+            return [(first, start, stop)]
+        parts: list[Part] = []
+        while start < stop:
+            zone = start // self.block_bytes
+            end = min(stop, (zone + 1) * self.block_bytes)
+            for begin, row in sorted(
+                (begin, row)
+                for row in self.rows_in_zone(node, zone)
+                if start - self.block_size[row] < (begin := self.block_start[row]) < end
+                and (self.block_segment[row] or (is_coming and is_coming(row)))
+            ):
+                if start < begin:
+                    parts.append((0, start, start := begin))
+                if start < (until := min(end, begin + self.block_size[row])):
+                    parts.append((row, start, start := until))
+            if start < end:
+                parts.append((0, start, start := end))
+        return parts
 
-    def block(self, index: int, size: int) -> range:
-        """The bytes of a file of `size` that lie in its block `index`; none beyond its end."""
-        start = index * self.block_bytes
+    def rows_in_zone(self, node: int, zone: int) -> list[int]:
+        """Stored or not."""
+        first = self.node_data[node]
+        rows = [first] if first and not zone else []
+        row = self.block_heads[(node * GOLDEN + zone) & self.block_mask[0]]
+        while row:
+            if self.block_node[row] == node and self.block_start[row] // self.block_bytes == zone:
+                rows.append(row)
+            row = self.block_links[row]
+        return rows
+
+    def record(self, row: int) -> tuple[tuple[int, int, int], range] | None:
+        """A stored block's place and its span, which belong together even without `lock`."""
+        segment = self.block_segment[row]
+        fence()
+        offset = self.block_offset[row]
+        fence()
+        place, span = (segment, offset, self.block_length[row]), self.span(row)
+        fence()
+        # The span changes only while the segment is 0, and no place ever recurs.
+        is_steady = (self.block_segment[row], self.block_offset[row]) == (segment, offset)
+        return (place, span) if segment and is_steady else None
+
+    def span(self, row: int) -> range:
+        """The bytes of its file that the block holds."""
+        start = self.block_start[row]
+        return range(start, start + self.block_size[row])
+
+    def zone(self, offset: int, size: int) -> range:
+        """The zone that `offset` is in, in a file of `size`."""
+        start = offset - offset % self.block_bytes
         return range(start, min(start + self.block_bytes, size))
+
+    def zones(self, start: int, stop: int) -> list[range]:
+        """These bytes, cut at the ends of zones."""
+        step = self.block_bytes
+        starts = range(start - start % step, stop if start < stop else 0, step)
+        return [range(max(each, start), min(each + step, stop)) for each in starts]
+
+    def blocks(self, node: int) -> np.ndarray:
+        """The rows of the node's stored blocks."""
+        first, stored_bytes = self.node_data[node], self.stored_bytes[node]
+        zones = -(-self.sizes[node] // self.block_bytes)
+        if not stored_bytes:
+            return np.zeros(0, int)
+        if self.block_segment[first] and self.block_size[first] == stored_bytes:
+            return np.array([first])
+        if zones * _ROWS_SCANNED_PER_ZONE < self.counts[BLOCKS]:
+            rows = np.array(
+                [r for zone in range(zones) for r in self.rows_in_zone(node, zone)], int
+            )
+        else:
+            rows = np.flatnonzero(self.used(self.block_node, BLOCKS) == node)
+        return rows[np.asarray(self.block_segment)[rows] != 0]
 
     def place(self, row: int) -> tuple[int, int, int]:
         return self.block_segment[row], self.block_offset[row], self.block_length[row]
@@ -212,16 +288,16 @@ class Tables:
 
     def is_stored(self, node: int) -> bool:
         """`how_stored` is WHOLE."""
-        whole = self.stored_blocks[node] * self.block_bytes >= self.sizes[node]
+        whole = self.stored_bytes[node] >= self.sizes[node]
         return bool(whole and self.node_stamp[node] and not self.node_flags[node] & BARS_OPEN)
 
     def how_stored(self, nodes: np.ndarray | slice) -> np.ndarray:
         """For each node, a `Stored`. What must be checked before use is at most PART."""
         usable = (np.asarray(self.node_stamp)[nodes] != 0) & ~self.have(nodes, BARS_LOOKUP)
-        blocks = np.asarray(self.stored_blocks)[nodes].astype(np.int64) * usable
-        first = np.asarray(self.node_data)[nodes] * (blocks != 0)
-        whole = usable & (blocks * self.block_bytes >= np.asarray(self.sizes)[nodes])
+        stored = np.asarray(self.stored_bytes)[nodes].astype(np.int64) * usable
+        first = np.asarray(self.node_data)[nodes] * (stored != 0)
+        whole = usable & (stored >= np.asarray(self.sizes)[nodes])
         ready = ~self.have(nodes, BARS_OPEN)
         start = np.asarray(self.block_segment)[first] != 0
-        conditions = [ready & whole, ready & start, whole | (blocks != 0)]
+        conditions = [ready & whole, ready & start, whole | (stored != 0)]
         return np.select(conditions, [Stored.WHOLE, Stored.START, Stored.PART], Stored.NOTHING)

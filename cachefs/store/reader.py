@@ -42,8 +42,8 @@ def aligned_buffer(least_bytes: int) -> memoryview:
 class BlockReader:
     """For one thread. What `read` returns is valid until the next `rewind`."""
 
-    def __init__(self, cache_dir: str, capacity_bytes: int, descriptors: int) -> None:
-        self._cache_dir = cache_dir
+    def __init__(self, folders: list[str], capacity_bytes: int, descriptors: int) -> None:
+        self._folders = folders
         self.most_descriptors = descriptors
         self._descriptors: dict[tuple[int, bool], int] = {}
         self._codec = Codec()
@@ -96,7 +96,8 @@ class BlockReader:
         return fd
 
     def _open(self, segment: int, direct: bool) -> int:
-        path = segment_path(self._cache_dir, segment)
+        paths = [segment_path(folder, segment) for folder in self._folders]
+        path = next(filter(os.path.exists, paths[:-1]), paths[-1])
         if direct:
             with contextlib.suppress(OSError):  # not every filesystem has O_DIRECT
                 return os.open(path, os.O_RDONLY | os.O_DIRECT)

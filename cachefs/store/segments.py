@@ -26,7 +26,7 @@ import numpy as np
 from cachefs import linux
 from cachefs.store.environment import open_environment, system_error
 
-KEY = struct.Struct(">QI")  # stamp, block number
+KEY = struct.Struct(">QQ")  # stamp, and where the block starts in its file
 PAGE_BYTES = min(mmap.PAGESIZE, 32 << 10)  # LMDB's
 SEGMENT_NAME = re.compile(r"content-([0-9a-f]{8})\.mdb")
 
@@ -69,6 +69,7 @@ def _is_deleted_segment(cache_dir: str, link: str) -> bool:
 class Extent:
     length: int  # of the file
     on_disk: int  # less the holes
+    changed_ns: int
 
 
 class Segments:
@@ -173,7 +174,7 @@ def _damaged() -> OSError:
 
 
 def _extent(status: os.stat_result) -> Extent:
-    return Extent(status.st_size, status.st_blocks * 512)
+    return Extent(status.st_size, status.st_blocks * 512, status.st_mtime_ns)
 
 
 class _OpenSegment:

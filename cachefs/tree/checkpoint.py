@@ -34,7 +34,7 @@ _INTERVAL_S = 1.0
 _CLEAN_ATTEMPTS = 3
 _CROWDED_SHARE = 0.8
 _MOST_TIME_SHARE = 0.03
-_MOST_SPACE_SHARE = 0.5  # of the limit
+_MOST_SPACE_SHARE = 0.5  # of the cache folder's limit
 
 
 class Checkpoints:
@@ -132,7 +132,8 @@ class Checkpoints:
         try:
             with space.lock:
                 space.measure()
-                fits = saved.metadata.used_bytes + size < space.limit_bytes * _MOST_SPACE_SHARE
+                most_bytes = space.disks[0].limit_bytes * _MOST_SPACE_SHARE
+                fits = saved.metadata.used_bytes + size < most_bytes
                 if not fits and saved.hashes:
                     saved.discard()  # an old copy could contradict our own writes
                 if not fits or not space.make_room(size):
@@ -166,6 +167,7 @@ class Checkpoints:
                 "format": FORMAT,
                 "label": dataclasses.asdict(self._state.label),
                 "counts": list(tables.counts),
+                "extra_caches": self._state.config.content_folders[1:],
                 "pages": hashes,
                 "plans": [_describe(plan) for plan in plans],
                 "clean": clean,

@@ -74,9 +74,7 @@ class Readers:
         self._editor.doubt(tables.node_entry[node])  # a server counts an open, then looks at this
         deadline = time.monotonic() + _FINISH_S
         while (
-            tables.stored_blocks[node]
-            and self._is_just_opened(node)
-            and time.monotonic() < deadline
+            tables.stored_bytes[node] and self._is_just_opened(node) and time.monotonic() < deadline
         ):
             time.sleep(_POLL_S)
         if not tables.open_count(node) or self._saw_it_coming(node, seen):

@@ -16,6 +16,7 @@ import numpy as np
 from cachefs.plan.plan import FOLLOWING, WAITING, Plan
 from cachefs.state.columns import Count, Flag
 from cachefs.state.compact import compact
+from cachefs.state.format_1 import load_format_1
 from cachefs.state.mount import MountState
 from cachefs.store import snapshot
 from cachefs.store.environment import is_shortage
@@ -38,6 +39,7 @@ class Saved:
         self.is_damaged = False
         self.is_renumbered = False  # every page differs, so a new file would be smaller
         self.after_crash = False
+        self.disks_left_out = False  # this mount lacks an --extra-cache of the last one
 
     def load(self) -> list[Plan]:
         """Ready the tables for a keeper, and return the plans."""
@@ -60,6 +62,8 @@ class Saved:
         flags[Flag.METADATA_CRASHED] = 0
         if first:
             self.after_crash = manifest is not None and not manifest["clean"]
+            earlier = manifest.get("extra_caches", ()) if manifest else ()
+            self.disks_left_out = not set(earlier) <= set(self._state.config.content_folders)
             editor.forget_last_mount(unsure=manifest is not None and self._misleads(manifest))
             self.is_renumbered = compact(self._state.tables, editor, [plan.files for plan in plans])
             if self._state.config.ttl_s == math.inf:
@@ -139,14 +143,18 @@ class Saved:
         return lost_writes or manifest["label"]["follow_symlinks"] != follows
 
     def _load_tables(self, manifest: dict[str, Any]) -> None:
+        def load(name: str, target: np.ndarray) -> None:
+            snapshot.load_array(self.metadata, name, self.hashes, target)
+
+        columns = {}
         for name, (column, kind) in self._editor.lasting_columns().items():
             self._editor.set_count(kind, rows := manifest["counts"][kind])
-            if manifest["format"] == 1 and name == "entry_pinned":
-                narrow = np.zeros(rows, np.uint8)
-                snapshot.load_array(self.metadata, name, self.hashes, narrow)
-                column[:rows] = narrow != 0
-            else:
-                snapshot.load_array(self.metadata, name, self.hashes, column[:rows])
+            columns[name] = column[:rows]
+        if manifest["format"] == 1:
+            load_format_1(columns, load, self._state.label.block_bytes)
+        else:
+            for name, column in columns.items():
+                load(name, column)
 
     def _load_plan(self, fields: dict[str, Any]) -> Plan:
         plan = Plan(fields["number"], fields["name"], fields["group"], fields["uid"])

@@ -7,7 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.harness import disk_usage, eventually
+from tests.harness import backdate, disk_usage, eventually
 
 MIB = 1 << 20
 FILE_BYTES = 110_000
@@ -95,4 +95,5 @@ def make_large(path, size, seed=0):
     noise = random.Random(seed).randbytes(2 * MIB)
     content = b"".join(noise[n * 997 :][:MIB] for n in range(-(-size // MIB)))[:size]
     path.write_bytes(content)
+    backdate(path)
     return content

@@ -75,6 +75,8 @@ def a_status(**changes):
         "opens": 1000,
         "opens_by_tier": {"ram": 700, "ssd": 200, "shared": 0, "origin": 100},
         "hit_rates": {"ram": 0.7, "ssd": 0.2, "shared": 0.0, "origin": 0.1},
+        "asked_bytes": 0,
+        "bytes_by_tier": {"ram": 0, "ssd": 0, "shared": 0, "origin": 0},
         "origin_bytes": 1 << 30,
         "origin_calls": 4000,
         "origin_wait_s": 2.5,

@@ -81,6 +81,7 @@ def test_options_and_variables_mean_the_same(monkeypatch):
         "--shared-dataset": "set",
         "--servers": "3",
         "--block-size": "64K",
+        "--extra-cache": "/ssd2=1G",
     }
     switches = ["--read-only", "--allow-other", "--follow-symlinks", "--foreground"]
     expected = MountConfig(
@@ -98,6 +99,7 @@ def test_options_and_variables_mean_the_same(monkeypatch):
         shared_dataset="set",
         servers=3,
         block_bytes=64 << 10,
+        extra_caches=(("/ssd2", 1 << 30),),
     )
     assert config_of(*switches, *map("=".join, given.items())) == expected
     for flag, value in (given | dict.fromkeys(switches, "true")).items():

@@ -45,7 +45,8 @@ class Scene:
         for number, page in enumerate(self.rng.sample(range(count), count)):
             nodes.append(node := self.add(folders[number % 10], b"%d" % number, stat.S_IFREG)[1])
             self.editor.ensure_stamp(node)
-            self.editor.place(len(name), [(self.tables.node_data[node], page * 4096, FILE_BYTES)])
+            record = self.tables.node_data[node], range(FILE_BYTES), page * 4096, FILE_BYTES
+            self.editor.place(len(name), [record])
         return nodes
 
     def queue(self, entries):

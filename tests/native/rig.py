@@ -1,6 +1,7 @@
 """Tables and a store without a mount, and either loop behind a socket in the kernel's place."""
 
 import contextlib
+import itertools
 import math
 import os
 import random
@@ -81,16 +82,17 @@ class Rig:
             return
         editor.ensure_stamp(node)
         stamp = self.tables.writable["node_stamp"][node] = rng.getrandbits(64) | 1
-        for index, row in enumerate(self.tables.blocks(node)):
-            start, segment = index * BLOCK_BYTES, rng.randint(1, 2)
-            record = bytearray(Codec(True).encode(data[start : start + BLOCK_BYTES], stamp, start))
+        cuts = sorted({0, size, *(rng.randint(0, size) for _ in range(rng.choice([0, 0, 0, 3])))})
+        for span in (s for cut in itertools.pairwise(cuts) for s in self.tables.zones(*cut)):
+            row, segment = editor.add_block(node, span, lambda row: False), rng.randint(1, 2)
+            record = bytearray(Codec(True).encode(data[span.start : span.stop], stamp, span.start))
             if rng.random() < 0.1:
                 record[rng.randrange(len(record))] ^= 1
             with open(segment_path(self._folder, segment), "ab") as file:
                 offset = file.tell() + 16
                 file.write(bytes(16) + record + bytes(-(16 + len(record)) % 4096))
             if rng.random() < 0.9:
-                editor.place(rng.choice([segment] * 20 + [3]), [(row, offset, len(record))])
+                editor.place(rng.choice([segment] * 20 + [3]), [(row, span, offset, len(record))])
 
     def written(self):
         """All that a server or the feeder may have changed, but for the trail's times."""

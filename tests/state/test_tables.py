@@ -6,7 +6,16 @@ import pytest
 
 from cachefs.attrs import Attrs
 from cachefs.state.board import EVENT, Board, TrailReader
-from cachefs.state.columns import DIRTY, EVENT_BYTES, HELD, ROOT, TABLES, TRAIL_EVENTS, Writer
+from cachefs.state.columns import (
+    BLOCKS,
+    DIRTY,
+    EVENT_BYTES,
+    HELD,
+    ROOT,
+    TABLES,
+    TRAIL_EVENTS,
+    Writer,
+)
 from cachefs.state.editor import Editor
 from cachefs.state.tables import Stored, Tables
 
@@ -67,14 +76,53 @@ def test_an_inode_leads_to_its_newest_node(tables, editor):
     assert list(tables.with_inode(7)) == []
 
 
-def test_a_file_that_grows_gets_rows_that_are_no_other_files(tables, editor):
-    first, second = (editor.add_node(ROOT, file_attrs(ino, 5000)) for ino in (1, 2))
-    old_stamp, _ = editor.ensure_stamp(first), editor.ensure_stamp(second)
-    editor.clear_stamp(first)
-    editor.update(first, file_attrs(1, 9000))
-    assert editor.ensure_stamp(first) != old_stamp
-    assert len(tables.blocks(first)) == 3
-    assert not set(tables.blocks(first)) & set(tables.blocks(second))
+def store(tables, editor, node, start, stop):
+    row = editor.add_block(node, range(start, stop), lambda row: False)
+    editor.place(1, [(row, range(start, stop), 0, 10)])
+    return row
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_locate_agrees_with_a_map_of_every_byte(tables, editor, seed):
+    rng, size = random.Random(seed), 10 * 4096 + 5
+    nodes = [editor.add_node(ROOT, file_attrs(ino, size)) for ino in range(3)]
+    model = {node: np.zeros(size, int) for node in nodes}
+    for step in range(2000):
+        editor.ensure_stamp(node := rng.choice(nodes))
+        start = rng.randrange(size) * (rng.random() < 0.9)
+        stop = min(start + rng.choice([1, 300, 9000]), size)
+        parts = tables.locate(node, start, stop)
+        assert [row for row, a, b in parts for _ in range(a, b)] == model[node][start:stop].tolist()
+        assert all(a // 4096 == (b - 1) // 4096 for _, a, b in parts)
+        for row, begin, end in parts:
+            if not row:
+                model[node][begin:end] = store(tables, editor, node, begin, end)
+            elif rng.random() < 0.5:
+                editor.unplace(np.array([row]))
+                model[node][model[node] == row] = 0
+        if step % 100 == 0:
+            editor.reindex()
+        assert tables.stored_bytes[node] == np.count_nonzero(model[node])
+        assert set(tables.blocks(node).tolist()) == set(model[node].tolist()) - {0}
+    assert tables.counts[BLOCKS] < 1000  # rows are used again
+
+
+def test_rows_cost_in_proportion_to_what_is_stored(tables, editor):
+    node = editor.add_node(ROOT, file_attrs(1))
+    for size in range(200 << 30, (200 << 30) + 100):  # a sparse file that is appended to
+        editor.update(node, file_attrs(1, size + 1))
+        editor.ensure_stamp(node)
+        editor.unplace(np.array([store(tables, editor, node, size, size + 1)]))
+        editor.clear_stamp(node)
+    assert tables.counts[BLOCKS] == 3
+
+
+def test_blocks_are_found_as_their_index_grows(tables, editor):
+    editor.ensure_stamp(node := editor.add_node(ROOT, file_attrs(1, 1 << 40)))
+    rows = {
+        start: store(tables, editor, node, start, start + 9) for start in range(0, 1 << 40, 1 << 27)
+    }
+    assert all(tables.locate(node, s, s + 9) == [(row, s, s + 9)] for s, row in rows.items())
 
 
 def test_how_much_is_stored_follows_the_blocks(tables, editor):
@@ -88,13 +136,13 @@ def test_how_much_is_stored_follows_the_blocks(tables, editor):
     assert stored() == Stored.NOTHING and not tables.is_stored(empty)
     editor.ensure_stamp(node), editor.ensure_stamp(empty)
     assert stored() == Stored.NOTHING and tables.is_stored(empty)
-    first, second, third = tables.blocks(node)
-    for row, expected in (second, Stored.PART), (first, Stored.START), (third, Stored.WHOLE):
-        editor.place(1, [(row, 0, 10)])
+    first, second, third = tables.zones(0, 9000)
+    for zone, expected in (second, Stored.PART), (first, Stored.START), (third, Stored.WHOLE):
+        store(tables, editor, node, zone.start, zone.stop)
         assert stored() == expected
     editor.reindex()
     assert stored() == Stored.WHOLE
-    editor.unplace(np.array([first, third]))
+    editor.unplace(tables.blocks(node)[::2])
     assert stored() == Stored.PART
     editor.mark(node, DIRTY)
     assert stored() == Stored.NOTHING
@@ -126,7 +174,7 @@ def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
         (editor.mark, node, DIRTY),
         (editor.unmark, node, DIRTY),
         (editor.ensure_stamp, node),
-        (editor.place, 1, [(1, 0, 10)]),
+        (editor.place, 1, [(1, range(20), 0, 10)]),
         (editor.unplace, np.array([1])),
         (editor.clear_stamp, node),
         (editor.retire_unless_open, node),
@@ -142,7 +190,8 @@ def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
 
 def test_full_tables_refuse_rather_than_overflow(tables, editor):
     with pytest.raises(OSError, match="memory"):
-        editor.ensure_stamp(editor.add_node(ROOT, file_attrs(1, 1 << 40)))
+        for ino in range(1 << 15):
+            editor.add_node(ROOT, file_attrs(ino))
 
 
 def test_the_trail_merges_lanes_in_time_and_counts_what_it_lost():

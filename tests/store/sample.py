@@ -22,6 +22,10 @@ FILES = {
     "folder/compressed, two blocks": b"0123456789" * 20_000,
     "folder/plain, two pieces": bytes(40_000) + _NOISE + bytes(40_000),
 }
+# Since format 2: a file of which only parts are stored, and a second disk.
+IN_PART = _NOISE * 100
+PARTS = [slice(8192, 12288), slice(200 << 10, 208 << 10), slice(240 << 10, 244 << 10)]
+EXTRA = ("--size", "64M", "--extra-cache", "/mnt/extra=64M")
 MTIME_NS = 1_234_567_890_123_456_789
 
 
@@ -52,6 +56,13 @@ class Sample:
         return json.loads(self.cachefs("status", "/mnt/fast", "--json"))
 
 
+def read_parts(fast):
+    with open(fast / "in part", "rb", 0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for part in PARTS:
+            assert os.pread(file.fileno(), part.stop - part.start, part.start) == IN_PART[part]
+
+
 def write_sample(sample, target):
     origin = sample.root / "origin"
     (origin / "folder").mkdir()
@@ -62,12 +73,16 @@ def write_sample(sample, target):
     (origin / "symlink").symlink_to("small")
     os.link(origin / "small", origin / "hard link")
     time.sleep(0.1)  # a listing is not kept until its folder's timestamps have settled
-    with sample.mounted("--block-size", "128K") as fast:
+    with sample.mounted("--block-size", "128K", *EXTRA) as fast:
         sample.cachefs("warm", "/mnt/fast")
+        (origin / "in part").write_bytes(IN_PART)  # in no plan, which would fetch the rest
+        os.utime(origin / "in part", ns=(0, MTIME_NS))
+        time.sleep(0.1)
+        read_parts(fast)
         sample.cachefs("pin", "/mnt/fast/small")
         for path in fast.rglob("*"):
             path.lstat()
-    sample.space.run("tar", "-czf", target, "-C", "/mnt", "--exclude=*.log", "cache")
+    sample.space.run("tar", "-czf", target, "-C", "/mnt", "--exclude=*.log", "cache", "extra")
 
 
 if __name__ == "__main__":

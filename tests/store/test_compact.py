@@ -35,9 +35,10 @@ def churned(seed, files, dead_share):
         entries.append(entry)
         if kind == stat.S_IFREG and rng.random() < 0.8:
             editor.ensure_stamp(node)
-            for row in tables.blocks(node):
+            for zone in tables.zones(0, size):
+                row = editor.add_block(node, zone, lambda row: False)
                 if segment := rng.randrange(3):
-                    editor.place(segment, [(row, row, 1)])
+                    editor.place(segment, [(row, zone, row, 1)])
         if rng.random() < 0.05:  # a hard link, which outlives the first name
             editor.point(editor.ensure_entry(ROOT, b"link %d" % number), node)
             editor.point(entry, 0)
@@ -59,7 +60,10 @@ def described(tables):
                 tables.attrs(node),
                 tables.node_stamp[node],
                 is_link and tables.text_at(tables.node_data[node]),
-                [(tables.block_segment[r], tables.block_offset[r]) for r in tables.blocks(node)],
+                [
+                    tables.record(row)
+                    for row, *_ in tables.locate(node, 0, 0 if is_link else tables.sizes[node])
+                ],
                 all(tables.block_node[row] == node for row in tables.blocks(node)),
             )
     return found

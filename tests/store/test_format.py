@@ -1,4 +1,4 @@
-"""Format 1, as docs/format.md gives it. What it stored must open whole in every later release.
+"""Format 2, as docs/format.md gives it. What it stored must open whole in every later release.
 
 If a test here fails, leave it as it is: raise the format's number, and go on reading this one.
 """
@@ -17,7 +17,17 @@ from cachefs.store.environment import open_environment
 from cachefs.store.label import FORMAT, Label, write_label
 from cachefs.store.record import Codec
 from tests.cli.namespace import namespace
-from tests.store.sample import FILES, MTIME_NS, Sample, archive, write_sample
+from tests.store.sample import (
+    EXTRA,
+    FILES,
+    IN_PART,
+    MTIME_NS,
+    PARTS,
+    Sample,
+    archive,
+    read_parts,
+    write_sample,
+)
 
 COLUMNS = {  # the place of its row count in the manifest's `counts`, and its row
     "entry_parent": (0, "<I"),
@@ -31,6 +41,8 @@ COLUMNS = {  # the place of its row count in the manifest's `counts`, and its ro
     "node_stamp": (1, "<Q"),
     "node_data": (1, "<I"),
     "block_node": (2, "<I"),
+    "block_start": (2, "<Q"),
+    "block_size": (2, "<I"),
     "block_segment": (2, "<I"),
     "block_offset": (2, "<I"),
     "block_length": (2, "<I"),
@@ -48,15 +60,23 @@ def sample():
 def test_a_cache_that_was_written_earlier_opens_whole(sample, number):
     sample.space.run("tar", "-xzf", archive(number), "-C", "/mnt")
     (sample.root / "origin/not the data").touch()  # so all that is shown comes from the cache
-    with sample.mounted("--ttl", "inf") as fast:
+    for _ in ("as it was written", "as this release has saved it"):
+        assert_opens_whole(sample, number)
+    assert json.loads((sample.root / "cache/cachefs.json").read_text())["format"] == FORMAT
+
+
+def assert_opens_whole(sample, number):
+    with sample.mounted("--ttl", "inf", *EXTRA * (number > 1)) as fast:
         found = {str(path.relative_to(fast)) for path in fast.rglob("*")}
-        assert found == {*FILES, "folder", "symlink", "hard link"}
+        assert found == {*FILES, "folder", "symlink", "hard link", *["in part"] * (number > 1)}
         for name, content in FILES.items():
             assert (fast / name).read_bytes() == content
             attrs = (fast / name).stat()
             assert (attrs.st_mode, attrs.st_mtime_ns) == (0o100640, MTIME_NS)
         assert os.readlink(fast / "symlink") == "small"
         assert (fast / "hard link").samefile(fast / "small")
+        if number > 1:
+            read_parts(fast)
         status = sample.status()
     assert (status["origin_bytes"], sum(status["errors"].values())) == (0, 0)
     assert status["pinned_bytes"] > 0
@@ -76,16 +96,18 @@ def test_the_bytes_of_a_record_of_attributes_and_of_a_label(tmp_path):
         columns.NO_XATTRS,
         columns.HELD,
         columns.UNSURE,
+        columns.UNPROVEN,
+        columns.PRIVATE,
     )
-    assert flags == (1, 2, 4, 8, 16, 32)
-    write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False, 1))
+    assert flags == (1, 2, 4, 8, 16, 32, 64, 128)
+    write_label(str(tmp_path), Label("/data", "ef53:2", 1 << 20, False))
     assert json.loads((tmp_path / "cachefs.json").read_text()) == {
         "origin": "/data",
         "root": "ef53:2",
         "block_bytes": 1048576,
         "follow_symlinks": False,
-        "format": 1,
-        "checksum": "52dba394ed9956a1",
+        "format": 2,
+        "checksum": "c34bd14759c6aaea",
     }
 
 
@@ -96,6 +118,7 @@ def test_what_is_written_today_can_be_read_from_the_description_alone(sample, tm
         "format",
         "label",
         "counts",
+        "extra_caches",
         "pages",
         "plans",
         "clean",
@@ -105,7 +128,9 @@ def test_what_is_written_today_can_be_read_from_the_description_alone(sample, tm
     assert set(plan) == {"number", "name", "group", "uid", "files", "state", "position"}
     assert set(cache.manifest["pages"]) == {*COLUMNS, f"plan-{plan['number']}"}
     for name, content in FILES.items():
-        assert cache.content(os.fsencode(name)) == content
+        assert b"".join(cache.blocks(os.fsencode(name)).values()) == content
+    assert cache.blocks(b"in part") == {part.start: IN_PART[part] for part in PARTS}
+    assert all(list((sample.root / name).glob("content-*")) for name in ("cache", "extra"))
     assert cache.text(cache.columns["node_data"][cache.node(b"symlink")]) == b"small"
     assert cache.listing(b"folder") == [
         b".",
@@ -115,7 +140,7 @@ def test_what_is_written_today_can_be_read_from_the_description_alone(sample, tm
 
 
 class Described:
-    """A reader of format 1 that shares no code with the product's."""
+    """A reader of format 2 that shares no code with the product's."""
 
     def __init__(self, folder):
         self.folder, self.values = folder, {}
@@ -152,22 +177,30 @@ class Described:
             assert columns["entry_hash"][entry] == xxh32_intdigest(name)
         return columns["entry_node"][entry]
 
-    def content(self, path):
-        columns, node, content = self.columns, self.node(path), b""
-        size, stamp = columns["node_attrs"][node][1], columns["node_stamp"][node]
-        block_bytes = self.manifest["label"]["block_bytes"]
-        for row, start in enumerate(range(0, size, block_bytes), columns["node_data"][node]):
-            assert columns["block_node"][row] == node
-            segment = self.folder / f"content-{columns['block_segment'][row]:08x}.mdb"
-            record = segment.read_bytes()[columns["block_offset"][row] :]
+    def blocks(self, path):
+        """The stored ones, by where they start."""
+        columns, node, blocks = self.columns, self.node(path), {}
+        for row, owner in enumerate(columns["block_node"]):
+            if owner != node or not columns["block_segment"][row]:
+                continue
+            start, size, content = columns["block_start"][row], columns["block_size"][row], b""
+            assert (start == 0) == (row == columns["node_data"][node])
+            record = self.segment(columns["block_segment"][row])[columns["block_offset"][row] :]
             record = record[: columns["block_length"][row]]
             while record:
                 stored, checksum = struct.unpack_from("<IQ", record)
                 piece, record = record[12 : 12 + stored], record[12 + stored :]
-                assert checksum == xxh3_64_intdigest(piece, (stamp + len(content)) % 2**64)
-                whole = min(65536, min(size, start + block_bytes) - len(content))
+                seed = columns["node_stamp"][node] + start + len(content)
+                assert checksum == xxh3_64_intdigest(piece, seed % 2**64)
+                whole = min(65536, size - len(content))
                 content += piece if stored == whole else zstandard.decompress(piece)
-        return content
+            blocks[start] = content
+        return dict(sorted(blocks.items()))
+
+    def segment(self, number):
+        extras = [self.folder.with_name(os.path.basename(f)) for f in self.manifest["extra_caches"]]
+        paths = [folder / f"content-{number:08x}.mdb" for folder in [self.folder, *extras]]
+        return next(path for path in paths if path.exists()).read_bytes()
 
     def listing(self, path):
         value, names, place = self.value(b"listing/" + xxh3_128_digest(path, 0)), [], 0

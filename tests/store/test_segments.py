@@ -31,7 +31,7 @@ class Store:
         return segment
 
     def is_readable(self, stamp):
-        reader, block = BlockReader(self.folder, 1 << 20, 4), self.blocks[stamp]
+        reader, block = BlockReader([self.folder], 1 << 20, 4), self.blocks[stamp]
         try:
             parts = reader.read(self.places[stamp], stamp, range(len(block)), 0, len(block))
         except (DamagedError, FileNotFoundError):
@@ -118,7 +118,7 @@ def test_two_batches_in_flight_give_each_record_whole_or_not_at_all(store):
     store.add(LENGTHS * 10)
     cut = store.add([50_000], segment_bytes=0)
     os.truncate(segment_path(store.folder, cut), store.places[-1][1] + 100)
-    reader = BlockReader(store.folder, 1 << 20, 64)
+    reader = BlockReader([store.folder], 1 << 20, 64)
     batches, places, whole = [ReadBatch(reader), ReadBatch(reader)], list(store.places), []
     while places:
         for batch in batches:

@@ -74,7 +74,7 @@ def attach(state: MountState, waiting: slots.Slots, lane: int) -> None:
         rows=len(state.tables.entry_node),
         cores=limits.usable_cores(),
         block_bytes=state.tables.block_bytes,
-        cache_dir=os.fsencode(state.config.cache_path),
+        content_folders=b"".join(os.fsencode(f) + b"\0" for f in state.config.content_folders),
         most_descriptors=max(state.descriptor_limit // 4, 1),
         trail_bell=state.board.trail_bell.fileno(),
         keeper_bell=waiting.bell_in,

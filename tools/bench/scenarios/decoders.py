@@ -36,12 +36,14 @@ def seeks(lab: Lab) -> Table:
     """Random seeks in one long mp4."""
     media = LongVideo(lab.scaled(600), lab.scaled(1800))
     what = f"PyAV takes {{}} frames at random from one mp4 of {media.seconds // 60} minutes"
-    return _decode(lab, media, 10, what)
+    return _decode(lab, media, 10, what, cold_target=(0.95,))
 
 
-def _decode(lab: Lab, media: Media, loaders: int, what: str) -> Table:
+def _decode(
+    lab: Lab, media: Media, loaders: int, what: str, cold_target: tuple[float, ...] = ()
+) -> Table:
     table = Table(f"{what.format(media.samples)}, from a 3 ms origin, in {loaders} workers.")
-    unwarmed = table.row("Samples/s, empty cache", ORIGIN)
+    unwarmed = table.row("Samples/s, empty cache", ORIGIN, at_least=cold_target)
     warmed = table.row("Samples/s, cached, warmed order", SSD)
     origin = lab.origin(lab.in_ram(media), LATENCY_S)
     systems = {

@@ -21,7 +21,7 @@ def checkpoint(lab: Lab) -> Table:
         f"{tensors * TENSOR_BYTES >> 20:,} MiB written to a 2 ms origin in calls of 8 MiB, then "
         "`fsync`. rclone is left out: its writes return before the origin has them."
     )
-    speed = table.row("MB/s", ORIGIN, at_least=(0.5,))
+    speed = table.row("MB/s", ORIGIN, at_least=(0.5, 0.8))
     origin = lab.origin(lab.in_ram())
     tensor = b"".join(noise(number, PIECE_BYTES) for number in range(8))
     for repeat, name in lab.rounds((ORIGIN, SSD, *ENGINES), once=(FUSEPY,)):
