@@ -10,7 +10,6 @@ is this version, so it grants nothing that the origin would refuse.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import errno
 import functools
@@ -27,7 +26,7 @@ from cachefs.cache.blocks import BlockCache, Fetched
 from cachefs.errors import changed_at_origin
 from cachefs.fetch.flights import Flight, Flights, Step
 from cachefs.origin.descriptor import Descriptor
-from cachefs.origin.downloads import Downloads, is_object_store
+from cachefs.origin.downloads import REQUEST_BYTES, Downloads, is_object_store
 from cachefs.origin.folder import ABSENT, Origin
 from cachefs.origin.pace import Throttle
 from cachefs.redis_tier.entry import Entry
@@ -411,14 +410,18 @@ class Fetcher:
 
     def _read_origin(self, node: int, file: Descriptor, offset: int, size: int) -> bytes:
         is_last = offset + size == self._tables.sizes[node]
-        if is_last and not offset:
-            return self._origin.read_exactly(file, size, offset, is_last)
-        with contextlib.ExitStack() as turn:
-            if self.reads_in_order:
-                file = turn.enter_context(self._downloads.turn(file, offset, offset + size))
+        read, stop = self._origin.read_exactly, offset + size
+        if self.reads_in_order:
+            with self._downloads.turn(file, offset, stop) as own:
+                starts = range(offset, stop, REQUEST_BYTES)
+                return b"".join(
+                    read(own, min(REQUEST_BYTES, stop - at), at, is_last and at == starts[-1], True)
+                    for at in starts
+                )
+        if offset or not is_last:
             # The kernel's own read-ahead would fetch what nobody asked for, or some bytes twice.
             os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-            return self._origin.read_exactly(file, size, offset, is_last, self.reads_in_order)
+        return read(file, size, offset, is_last)
 
     def _open(self, node: int) -> Descriptor:
         return self._handles.readable(node) or self._open_by_name(node)

@@ -17,6 +17,9 @@ from dataclasses import dataclass, field
 from cachefs.channel import mount_of
 from cachefs.origin.descriptor import Descriptor
 
+# The kernel cuts a longer direct read into requests that it sends at once, and which race.
+REQUEST_BYTES = 120 << 10
+
 _OBJECT_STORES = {"fuse.rclone", "fuse.gcsfuse", "fuse.goofys", "mountpoint-s3"}
 _MOST_PER_FILE = 16
 _NEAR_BYTES = 2 << 20  # a read this far ahead may only have overtaken another

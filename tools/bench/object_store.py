@@ -38,7 +38,7 @@ class ObjectStore:
             serve, remote = ["http", self._backing], f":http,url='http://{address}':"
         logging = ["-vv", "--dump", "headers", "--log-file", self._log]
         self.path.mkdir()
-        with _started("serve", *serve, "--addr", address, "--quiet"):
+        with _started("serve", *serve, "--addr", address, "--log-file", os.devnull):
             machine.wait_until(lambda: _listens(port), "rclone to serve")
             with _started("mount", remote, self.path, "--read-only", *logging):
                 try:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tools.bench import BenchError
-from tools.bench.datasets import PIECE_BYTES, LargeFile, noise, shuffled
+from tools.bench.datasets import PIECE_BYTES, LargeFile, backdate, noise, shuffled
 from tools.bench.lab import Lab
 from tools.bench.machine import MIB
 from tools.bench.media import LongVideo
@@ -129,6 +129,7 @@ def object_store(lab: Lab) -> Table:
     dataset, backing = LargeFile(lab.scaled(128)), lab.in_ram() / "bucket"
     backing.mkdir()
     dataset.write(backing)
+    backdate(backing)
     store = lab.enter_context(ObjectStore(backing, lab.scratch()).running())
     table = Table(
         f"One file of {dataset.pieces} MiB on `rclone mount` of "
