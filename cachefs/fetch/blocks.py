@@ -440,7 +440,8 @@ class Fetcher:
         file.version = self._tables.attrs(node).version
         if file.user is not None:
             self._editor.admit(node, file.user)
-        if self._origin.traits.numbers_names and not self._tables.has(node, UNPROVEN):
+        traits = self._origin.traits  # SMB has no ctime to tell two files of one size and mtime by
+        if (traits.numbers_names or traits.is_smb) and not self._tables.has(node, UNPROVEN):
             self._require_same_bytes(node, file)
         return file
 
