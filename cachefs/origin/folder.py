@@ -103,13 +103,16 @@ class Origin:
             flags |= os.O_NONBLOCK  # in case a FIFO has taken the file's place
         root, path = self._links.resolve(path, follow) if self._links else (self.root.fd, path)
         opener = open_step_by_step if len(path) >= _PATH_MAX else self._open_beneath
-        fd = opener(root, path or b".", flags | os.O_NOFOLLOW, mode)
-        if self.traits.is_smb and not flags & (os.O_PATH | os.O_ACCMODE):
+        path, flags = path or b".", flags | os.O_NOFOLLOW
+        if self.traits.is_smb and not flags & (os.O_PATH | os.O_DIRECTORY | os.O_ACCMODE):
             # While a file is open, its lease keeps old pages under a size that a change made on
             # the server itself has moved. They would be stored as the new version.
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        return fd
+            try:
+                return opener(root, path, flags | os.O_DIRECT, mode)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # as for a folder
+                    raise
+        return opener(root, path, flags, mode)
 
     def as_whoever_may(
         self, attempt: Callable[[], T], uid: int | None = None
