@@ -82,7 +82,7 @@ def pin(paths: Sequence[str], as_json: bool) -> None:
 
     def summary(counts: Counts) -> str:
         line = f"Pinned {_amount(counts)}."
-        if counts["forbidden"]:
+        if counts.get("forbidden"):
             line += f" Skipped {format_count(counts['forbidden'], 'path')} that you may not read."
         return line
 

@@ -40,7 +40,7 @@ _TYPES: dict[str, Any] = {"command": str, "plan": int, "names": (list, type(None
 _JOB_KEYS = {
     "refresh": ("checked", "changed"),
     "evict": ("files", "bytes", "pinned", "in_use"),
-    "pin": ("files", "bytes", "forbidden"),
+    "pin": ("files", "bytes"),
     "unpin": ("files", "bytes", "pinned"),
     "verify": ("files", "bytes", "damaged", "stale"),
 }

@@ -344,7 +344,8 @@ class Job:
             for batch in self._batches(entries):
                 _all(self._prefetcher.each(self._tree.check, batch))
             listed, entries = len(entries), self._readable(entries)
-            self._counts["forbidden"] += listed - len(entries)
+            if listed > len(entries):
+                self._counts["forbidden"] += listed - len(entries)
             modes = [tables.modes[tables.entry_node[entry]] for entry in entries]
             files += [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISREG(mode)]
             folders = [e for e, mode in zip(entries, modes, strict=True) if stat.S_ISDIR(mode)]
