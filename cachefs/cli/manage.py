@@ -102,7 +102,7 @@ def unpin(paths: Sequence[str], as_json: bool) -> None:
 
     def summary(counts: Counts) -> str:
         line = f"Unpinned {_amount(counts)}."
-        if counts["pinned"]:
+        if counts.get("pinned"):
             line += f" Left {counts['pinned']:,} that other users have pinned."
         return line
 

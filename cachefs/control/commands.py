@@ -41,7 +41,7 @@ _JOB_KEYS = {
     "refresh": ("checked", "changed"),
     "evict": ("files", "bytes", "pinned", "in_use"),
     "pin": ("files", "bytes"),
-    "unpin": ("files", "bytes", "pinned"),
+    "unpin": ("files", "bytes"),
     "verify": ("files", "bytes", "damaged", "stale"),
 }
 

@@ -223,7 +223,8 @@ class Job:
         if (pins[~ours] != 0).any():
             with contextlib.suppress(CachefsError):  # own pins go even if they are unreadable now
                 seen = np.intersect1d(self._readable_below(paths), entries[~ours & (pins != 0)])
-                self._counts["pinned"] = len(seen)
+                if len(seen):
+                    self._counts["pinned"] = len(seen)
         entries, before = entries[ours], pins[ours]
         self._editor.set_pinned(entries, 0)
         unsaved = self._checkpoints.flush()

@@ -135,7 +135,7 @@ def test_commands_neither_touch_nor_count_what_a_user_may_not_read_or_list(fast)
     evicted = as_user(BOB, job, fast, "evict", "")
     assert (evicted["files"], evicted["pinned"]) == (2, 0)
     assert as_user(BOB, job, fast, "pin", "") == {"files": 2, "bytes": 200_000, "forbidden": 5}
-    assert as_user(BOB, job, fast, "unpin", "") == {"files": 2, "bytes": 200_000, "pinned": 0}
+    assert as_user(BOB, job, fast, "unpin", "") == {"files": 2, "bytes": 200_000}
     for command in ("refresh", "evict", "pin"):
         with pytest.raises(ChannelError, match="you may not read private/c0/000000"):
             as_user(BOB, job, fast, command, "private/c0/000000.bin")
