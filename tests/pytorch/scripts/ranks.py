@@ -20,6 +20,7 @@ if __name__ == "__main__":
         epochs.append([])
         for names, _ in loader:
             epochs[-1] += " ".join(names).split()
+            time.sleep(0.1)  # a step; files are learned beside the script, which never waits
             dist.barrier()
     result = {"rank": dist.get_rank(), "epochs": epochs, "starts": starts}
     sys.stdout.write(json.dumps(result) + "\n")
