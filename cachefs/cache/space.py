@@ -28,6 +28,7 @@ from cachefs.store.folder import claim
 from cachefs.store.label import ensure_label
 from cachefs.store.segments import KEY, disk_bytes, empty_deleted_segments, segment_path
 
+MOST_PINNED_SHARE = 0.9  # the rest lets other files pass through
 _STEPS_PER_CACHE = 64  # eviction goes in steps of this share, as each ranks every block
 _SLACK_SHARE = 0.025  # kept out of plans' reach, so that a step of eviction spares what they need
 _TOLERATED_WASTE_BYTES = 128 << 10  # LMDB's own pages in a segment

@@ -267,7 +267,7 @@ class Commands:
     def _watch_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         usage = self._usage
         if fields.get("mine"):
-            session.opens_of = _process_of(caller.pid)
+            session.opens_of = caller.process
         with usage.lock:
             usage.catch_up()
             if session.opens is None:

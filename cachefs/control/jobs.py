@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from cachefs.cache.blocks import BlockCache
-from cachefs.cache.space import Space
+from cachefs.cache.space import MOST_PINNED_SHARE, Space
 from cachefs.cache.usage import Usage
 from cachefs.control.blame import Blame
 from cachefs.errors import CachefsError
@@ -42,7 +42,6 @@ from cachefs.tree.versions import Versions
 from cachefs.units import format_size
 
 _BATCH = 4096
-_MOST_PINNED_SHARE = 0.9  # the rest lets other files pass through
 _OWNERS_PIN, _FIRST_USERS_PIN = 1, 2  # in `entry_pinned`; the latter is added to the uid
 
 _pinning = threading.Lock()  # or two pins could each fit, but not both
@@ -175,7 +174,7 @@ class Job:
         pins = tables.used(tables.entry_pinned, ENTRIES)
         rest = np.setdiff1d(np.flatnonzero(pins), entries)
         wanted, held = self._bytes_on_disk(entries), self._bytes_on_disk(rest)
-        room = int(self._space.capacity_bytes * _MOST_PINNED_SHARE)
+        room = int(self._space.capacity_bytes * MOST_PINNED_SHARE)
         if self._uid is None and wanted + held > room:
             raise CachefsError(
                 f"cannot pin {format_size(wanted)}: {format_size(held)} is pinned already, and "

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cachefs.cache.space import Space
+from cachefs.cache.space import MOST_PINNED_SHARE, Space
 from cachefs.cache.usage import Usage
 from cachefs.errors import CachefsError
 from cachefs.origin.caller import Caller
 from cachefs.state.columns import ENTRIES
 from cachefs.state.tables import Tables
 from cachefs.units import format_size
-
-_MOST_PINNED_SHARE = 0.9
 
 
 def resize(
@@ -29,7 +27,7 @@ def resize(
     main = space.disks[0]
     pinned_bytes = usage.stored_bytes(np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES)))
     limit_bytes = space.limit_bytes - main.limit_bytes + size_bytes
-    if size_bytes < main.limit_bytes and pinned_bytes > limit_bytes * _MOST_PINNED_SHARE:
+    if size_bytes < main.limit_bytes and pinned_bytes > limit_bytes * MOST_PINNED_SHARE:
         raise CachefsError(
             f"cannot shrink the cache to {format_size(limit_bytes)}: "
             f"{format_size(pinned_bytes)} is pinned; unpin something, or give a larger size"

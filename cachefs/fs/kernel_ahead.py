@@ -57,11 +57,7 @@ class KernelAhead:
                 self._is_lowered.clear()
 
     def _find(self) -> Path:
-        if not self._setting:
-            found = [m.connection for m in list_mounts() if m.mountpoint == self._mountpoint]
-            if not found:
-                raise FileNotFoundError
-            self._setting = _setting(os.makedev(0, found[0]))
+        self._setting = self._setting or read_ahead_setting(self._mountpoint)
         return self._setting
 
     def _of_the_origin(self) -> int:
@@ -69,6 +65,14 @@ class KernelAhead:
             return max(int(_setting(self._origin_device).read_text()), _USUAL_KIB)
         except OSError:
             return _USUAL_KIB
+
+
+def read_ahead_setting(mountpoint: str) -> Path:
+    """The file that holds a cachefs mount's read-ahead in KiB."""
+    for mount in list_mounts():
+        if mount.mountpoint == mountpoint:
+            return _setting(os.makedev(0, mount.connection))
+    raise FileNotFoundError(mountpoint)
 
 
 def _setting(device: int) -> Path:

@@ -230,9 +230,7 @@ class Versions:
             self.changes += 1
             self.set_aside(node)
         self._vouched.discard(node)
-        if known[:3] != attrs[:3] or known[4:] != attrs[4:]:  # all but the access time
-            self._editor.update(node, attrs)
-            self._invalidations.node(node)  # again, or the kernel might keep what it got meanwhile
+        self._take_attrs(node, known, attrs)  # a second notice, for what the kernel got meanwhile
 
     @locked
     def vouch(self, entry: int) -> None:
@@ -414,10 +412,14 @@ class Versions:
         if stat.S_ISDIR(attrs.mode) and known.nlink and not grants_the_same(known, attrs):
             editor.doubt_below(entry)
             self._invalidations.entry(entry)
-        if known[:3] != attrs[:3] or known[4:] != attrs[4:]:  # all but the access time
-            editor.update(node, attrs)
-            self._invalidations.node(node)
+        self._take_attrs(node, known, attrs)
         return True
+
+    def _take_attrs(self, node: int, known: Attrs, attrs: Attrs) -> None:
+        """And tell the kernel, unless only the access time has moved."""
+        if known[:3] != attrs[:3] or known[4:] != attrs[4:]:
+            self._editor.update(node, attrs)
+            self._invalidations.node(node)
 
     def _adopt_twin(self, entry: int, seen: Seen) -> int:
         tables, attrs, node = self._tables, seen.attrs, self.find_twin(seen)

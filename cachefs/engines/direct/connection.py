@@ -21,6 +21,7 @@ from cachefs.engines.mounting import (
     needs_no_helper,
 )
 from cachefs.errors import CachefsError
+from cachefs.fs.kernel_ahead import read_ahead_setting
 from cachefs.store.record import Buffer
 
 _MOST_BACKGROUND_REQUESTS = 512
@@ -130,8 +131,5 @@ def _shake_hands(fd: int, config: MountConfig) -> int:
 
 def _raise_read_ahead(config: MountConfig) -> None:
     """The handshake can only lower the kernel's 128 KiB. Raising it takes root."""
-    for found in channel.list_mounts():
-        if found.mountpoint == config.mountpoint:
-            setting = f"/sys/class/bdi/0:{found.connection}/read_ahead_kb"
-            with contextlib.suppress(OSError), open(setting, "w") as file:
-                file.write(str(_READ_AHEAD_KIB))
+    with contextlib.suppress(OSError):
+        read_ahead_setting(config.mountpoint).write_text(str(_READ_AHEAD_KIB))

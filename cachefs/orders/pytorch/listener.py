@@ -1,4 +1,4 @@
-"""Takes events from the hooks' sockets (`hook/link.py` lists them) and queues them.
+"""Takes events from the hooks' sockets (`hook/tracker.py` lists them) and queues them.
 
 It has a thread of its own that waits for nothing else, so a slow daemon never blocks the script.
 A process that disconnects yields the event `gone`.

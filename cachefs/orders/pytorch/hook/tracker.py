@@ -22,8 +22,6 @@ files     The `paths` that a worker's stream opens next, after those told before
 step      The script waited for `loader` from `start` to `end`, for its `phase`: start, batch, end.
           `begins`: the batch is an epoch's first.
 fetch     A batch was loaded; see `fetches.py`.
-notice    `text` for the user, to be said once.
-sync      Asks for a line in reply, once all before it has been acted on.
 """
 
 from __future__ import annotations
