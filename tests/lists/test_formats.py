@@ -153,9 +153,20 @@ def test_compression_is_told_by_the_content(tree):
         "plain.gz": text,
         "twice.gz": gzip.compress(zstandard.compress(text)),
         "parts": gzip.compress(text[:4]) + gzip.compress(text[4:]),
-        "parallel.zst": skippable + zstandard.compress(text),
+        "parallel": skippable + zstandard.compress(text),
     }.items():
         assert tree.read(content, at).paths == files, at
+
+
+def test_a_first_name_that_begins_like_bzip2_is_text(tree):
+    files = tree.add(["BZh91xQv0aE.mp4", "b.mp4"])
+    assert tree.read(lines(files)).paths == files
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_mark_and_no_latin_start(tree, encoding):
+    files = tree.add(["猫猫/0001.jpg", "犬/0002.jpg"])
+    assert tree.read(lines(files).encode(encoding)).paths == files
 
 
 def test_a_nul_ended_list_is_not_taken_for_utf_16(tree):

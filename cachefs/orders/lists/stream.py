@@ -35,13 +35,18 @@ _SORTS = {
     rb"ARROW1\0\0|\xff{4}..\0\0.\0\0\0": ARROW,
     rb"\x93NUMPY|PK\x03\x04": BINARY,
 }
+_COMPRESSIONS = {  # xopen's own guess takes the name BZh7.jpg for bzip2, and misses pzstd's output
+    rb"\x1f\x8b": "gz",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2",
+    rb"\xfd7zXZ\0": "xz",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zst",
+}
 _REFUSED = {  # these may well be lists, so caching the file itself would mislead
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.{26}(\[Content_|docProps|_rels|xl/|mimetype)": "a spreadsheet",
     rb"\x93NUMPY.{4,6}\{'descr': '.[USO]": "a NumPy array of strings",
     rb"\x80[\x02-\x05][\x95\]}(c]": "a pickle, which could run code",
 }
 _INVISIBLE_IN_TEXT = re.compile("[\\s\0\x1a\x1b\u200b-\u200f\ufeff\udc80-\udcff]")
-_ONE_LETTER_NAMES = re.compile(rb"\A[^\0]\0(?=[^\0]{2})|\A(\w\0)+\Z")  # `find . -print0`
 
 
 class _CountedFile(io.FileIO):
@@ -57,7 +62,6 @@ class Stream(contextlib.ExitStack):
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
-        self._format = "zst" if name.endswith(".zst") else None  # pzstd's has no usual start
         self.is_compressed = self.complete = False  # complete: the head is all there is
         with _errors():
             fd = os.dup(0) if name == "-" else os.open(name, os.O_RDONLY)
@@ -66,20 +70,18 @@ class Stream(contextlib.ExitStack):
             packed_start = packed.peek()
         self._rest = self._chunks(packed)
         self._start = start = self._read_head()
-        for magic, what in _REFUSED.items():
-            if re.match(magic, start, re.DOTALL):
-                raise Unreadable(f"is binary: {what}; save its paths as text or CSV, {limits.SELF}")
+        if what := _by_magic(_REFUSED, start):
+            raise Unreadable(f"is binary: {what}; save its paths as text or CSV, {limits.SELF}")
 
-        encoding = json.detect_encoding(_ONE_LETTER_NAMES.sub(b"", start[:4096]))
+        encoding = _encoding(start[:4096])
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         self._decoder = codecs.getincrementaldecoder(encoding)(errors)
         self.head = self._decoder.decode(start, self.complete)
-        sorts = (sort for magic, sort in _SORTS.items() if re.match(magic, start, re.DOTALL))
-        self.sort = next(sorts, BINARY if _is_binary(self.head[:8192]) else TEXT)
+        self.sort = _by_magic(_SORTS, start) or (BINARY if _is_binary(self.head[:8192]) else TEXT)
         if self.is_compressed and not self.complete and self.sort == TEXT:
             # A trial run refuses a bomb before its millions of entries are acted on.
             with contextlib.suppress(_Damaged):
-                deque(self._chunks(io.BytesIO(packed_start)), maxlen=0)
+                deque(self._chunks(io.BufferedReader(io.BytesIO(packed_start))), maxlen=0)
 
     @contextlib.contextmanager
     def as_file(self, reader_error: type[Exception]) -> Iterator[str]:
@@ -116,8 +118,7 @@ class Stream(contextlib.ExitStack):
 
     def _chunks(self, packed: Any) -> Iterator[bytes]:
         with _errors():
-            # Twice, since a download often gains a second layer.
-            file: Any = xopen(xopen(packed, "rb", threads=0, format=self._format), "rb", threads=0)
+            file = _unpacked(_unpacked(packed))  # a download often gains a second layer
             self.is_compressed, total = file is not packed, 0
             while chunk := file.read1(CHUNK_BYTES):
                 total += len(chunk)
@@ -144,6 +145,26 @@ def _errors() -> Iterator[None]:
         if cause := getattr(error, "strerror", None):
             raise Unreadable(f"cannot be read: {cause}; check the file") from None
         raise _Damaged(f"is damaged compressed data ({error}); get it again") from None
+
+
+def _by_magic(table: dict[bytes, str], start: bytes) -> Any:
+    return next((what for magic, what in table.items() if re.match(magic, start, re.DOTALL)), None)
+
+
+def _unpacked(file: Any) -> Any:
+    compression = _by_magic(_COMPRESSIONS, file.peek(16))
+    return xopen(file, "rb", threads=0, format=compression) if compression else file
+
+
+def _encoding(sample: bytes) -> str:
+    if sample.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+        return json.detect_encoding(sample)
+    # A NUL may end a name, as in `find -print0`, or be half of a character in UTF-16.
+    even, odd = sample[::2], sample[1::2]
+    for encoding, low, high in ("utf-16-le", even, odd), ("utf-16-be", odd, even):
+        if high.count(0) > len(high) / 2 > low.count(0) * 10 and re.search(rb'[./"\n]', low):
+            return encoding
+    return "utf-8"
 
 
 def _is_binary(sample: str) -> bool:
