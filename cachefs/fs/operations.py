@@ -135,7 +135,11 @@ class Operations:
         elif self._handles.nameless(node):
             self._editor.count_open(node, 1)
         else:
-            self._reading.open(node)
+            self._readers.opening.append(node)
+            try:
+                self._reading.open(node)
+            finally:
+                self._readers.opening.remove(node)
             try:
                 self._require_admission(node, caller)
             except BaseException:

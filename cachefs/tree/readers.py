@@ -1,7 +1,7 @@
 """Decides whether those who have a file open may follow a change of it.
 
-They may if it is the same file and they opened it before the change, as at the origin. Otherwise
-they have been given bytes of the old version, and may go on only if the new one has those too.
+They may if it is the same file and all opened it before the change, as at the origin. Otherwise
+one has been given bytes of the old version, and they go on only if the new one has those too.
 Timestamps cannot order an open and a change that come within a tick of each other. So a file that
 has only just been opened gets a moment in which to be read to its end and closed.
 """
@@ -35,6 +35,7 @@ class Readers:
         self._tables, self._editor, self._origin = state.tables, state.editor, origin
         self._versions, self._cache, self._open_times = versions, cache, open_times
         self._samples: dict[int, tuple[int, bytes]] = {}  # by node: an offset, and its bytes
+        self.opening: list[int] = []  # a node for each open under way, which has been given nothing
 
     def note_read(self, node: int, offset: int, data: bytes) -> None:
         """A reader was given bytes that the store may not have."""
@@ -86,9 +87,11 @@ class Readers:
         known, attrs = self._tables.attrs(node), seen.attrs
         if not self._versions.is_surely_the_same_file(node, seen):
             return False
+        if (known.size, known.mtime_ns) == (attrs.size, attrs.mtime_ns):
+            return True
         changed_s_ago = (time.time_ns() - attrs.ctime_ns - tick_ns(attrs)) / 1e9
-        only_ctime_moved = (known.size, known.mtime_ns) == (attrs.size, attrs.mtime_ns)
-        return only_ctime_moved or self._open_times.open_for_s(node) > changed_s_ago
+        late = self._open_times.opened_since(node, time.monotonic() - changed_s_ago)
+        return late <= self.opening.count(node) and late < self._tables.open_count(node)
 
     def _has_what_was_read(self, node: int, path: bytes) -> bool:
         origin, sample = self._origin, self._samples.get(node)

@@ -348,6 +348,35 @@ def test_a_reader_that_opens_a_file_again_and_again_gets_whole_versions(site):
         assert seen in ("old", ("errno", errno.ESTALE)) and time.monotonic() < deadline
 
 
+@on(*NFS)
+def test_a_reader_that_came_after_a_change_gets_no_blend_for_an_earlier_ones_sake(site):
+    old, new = site.put_old("f", noise(400_000, 1)), noise(400_000, 2)
+    with opened(site.fast / "f") as early:
+        assert os.pread(early, len(old), 0) == old
+        site.tick()
+        site.overwrite("f", new)
+        site.tick()
+        with opened(site.fast / "f") as late:
+            assert os.pread(late, 9, 0) == old[:9]
+            site.notice()
+            assert outcome(os.pread, late, 9, len(old) - 9) in (old[-9:], ("errno", errno.ESTALE))
+    assert which(site.read("f"), new=new) == "new"
+
+
+@on(*NFS)
+@pytest.mark.parametrize("size", [400_000, LARGE], ids=["cached", "partly cached"])
+def test_an_open_file_follows_a_change_although_others_have_opened_it_since(site, size):
+    old, new = site.put_old("f", noise(size, 1)), noise(size, 2)
+    with opened(site.fast / "f") as early:
+        assert os.pread(early, 400_000, 0) == old[:400_000]
+        site.tick()
+        site.overwrite("f", new)
+        site.tick()
+        assert which(site.read("f"), old=old, new=new) in ("old", "new")
+        site.notice()
+        assert os.pread(early, 9, 0) == new[:9]
+
+
 @on("local", "nfs3", "nfs4", engines=["direct"])
 def test_a_file_that_is_renamed_at_the_origin_keeps_its_lock_and_is_followed(site):
     site.put_old("f", b"one")
