@@ -60,6 +60,7 @@ class MountTableRow(NamedTuple):
     path: str
     filesystem: str
     source: str
+    options: str  # of its filesystem, with commas between
 
 
 def mount_table(pid: str = "self") -> list[MountTableRow]:
@@ -73,7 +74,7 @@ def mount_table(pid: str = "self") -> list[MountTableRow]:
         for line in table:
             fields = line.rstrip(b"\n").split(b" ")
             device = os.makedev(*map(int, fields[2].split(b":")))
-            named = fields[3:5] + fields[fields.index(b"-", 6) + 1 :][:2]
+            named = fields[3:5] + fields[fields.index(b"-", 6) + 1 :][:3]
             rows.append(MountTableRow(int(fields[0]), device, *map(text, named)))
     return rows
 

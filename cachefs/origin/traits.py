@@ -24,6 +24,8 @@ class Traits(NamedTuple):
     has_stable_inodes: bool
     # As sshfs and rclone do: a file that takes another's name takes its inode number too.
     numbers_names: bool
+    # It passes on the server's inode numbers, though it does not promise to go on doing so.
+    has_server_inodes: bool = False
 
     @property
     def is_smb(self) -> bool:
@@ -32,9 +34,11 @@ class Traits(NamedTuple):
 
 def traits_of(fd: int) -> Traits:
     magic, top_inode = linux.filesystem_magic(fd), 1
-    if magic == _FUSE and (mount := mount_of(fd)) and mount.folder == "/":
+    mount = mount_of(fd) if magic in (_FUSE, *_SMB) else None
+    if magic == _FUSE and mount and mount.folder == "/":
         with contextlib.suppress(OSError):
             top_inode = os.stat(mount.path).st_ino  # 1 if it numbers things as it meets them
     is_fuse = magic == _FUSE
     stable = magic not in _UNSTABLE_INODES
-    return Traits(magic, magic in _LOCAL, is_fuse, stable, is_fuse and top_inode == 1)
+    from_server = top_inode != 1 or bool(mount and "serverino" in mount.options.split(","))
+    return Traits(magic, magic in _LOCAL, is_fuse, stable, is_fuse and top_inode == 1, from_server)

@@ -116,6 +116,9 @@ class Versions:
             return all(identities) and identities[0] != identities[1]
         if known.ino == attrs.ino or stat.S_ISDIR(attrs.mode):
             return False
+        # Samba gives the mtime for the ctime, so there only the number shows a rename.
+        if self._origin.traits.has_server_inodes and attrs.ctime_ns == attrs.mtime_ns:
+            return True
         return known.version != attrs.version  # else the origin has only renumbered it
 
     def is_surely_the_same_file(self, node: int, seen: Seen) -> bool:

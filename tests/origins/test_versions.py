@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.origins.servers import NFS, SHARES
+from tests.origins.servers import NFS, SHARES, SMB
 from tests.origins.sites import LARGE, Child, on, which
 from tests.semantics.sites import LOST_TO_A_RENAME, noise, opened, outcome
 
@@ -73,7 +73,7 @@ def test_an_open_file_whose_name_goes_to_another_keeps_its_bytes_or_is_stale(sit
             assert which(site.read("f"), old=old, new=new) == "new"
 
 
-@on(*SHARES)
+@on(*NFS, *SMB)
 def test_two_files_of_one_size_and_mtime_that_swap_names_are_not_blended(site):
     versions = {name: site.put(name, noise(3 * MIB, ord(name))) for name in "ab"}
     for name in "ab":
@@ -85,6 +85,22 @@ def test_two_files_of_one_size_and_mtime_that_swap_names_are_not_blended(site):
         assert which(outcome(site.read, name), **versions) in ("a", "b", STALE)
     site.notice()
     assert [which(site.read(name), **versions) for name in "ab"] == ["b", "a"]
+
+
+@on(*NFS, *SMB)
+@pytest.mark.parametrize("swapped", ["a/f b/f", "a b"], ids=["files", "folders"])
+def test_refresh_shows_cached_files_of_one_size_and_mtime_that_swapped_names(site, swapped):
+    for name in "ab":
+        site.put(f"{name}/f", name.encode())
+        for path in f"{name}/f", name:
+            os.utime(site.data / path, (1e9, 1e9))
+        assert site.read(f"{name}/f") == name.encode()
+    site.settle()
+    one, other = swapped.split()
+    for source, target in (one, "t"), (other, one), ("t", other):
+        os.rename(site.data / source, site.data / target)
+    site.notice()
+    assert (site.read("a/f"), site.read("b/f")) == (b"b", b"a")
 
 
 @on("like-nfs")

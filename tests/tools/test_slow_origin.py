@@ -313,6 +313,12 @@ def test_ignore_case(quirky, backing):
     assert (root / "d/labels.txt").read_text() == (backing / "d/Labels.txt").read_text() == "new"
 
 
+def test_no_ctime(quirky):
+    file = quirky("no_ctime") / "d/0"
+    os.utime(file, ns=(1, 10**18 + 5))
+    assert os.stat(file).st_ctime_ns == 10**18 + 5
+
+
 def test_busy_files(quirky):
     folder = quirky("busy_files") / "d"
     with open(folder / "0"):

@@ -22,6 +22,7 @@ from cachefs.tree.versions import Versions, trust_s
 NFS = Traits(0, is_local=False, is_fuse=False, has_stable_inodes=True, numbers_names=False)
 DISK = NFS._replace(is_local=True)
 SSHFS = Traits(0, is_local=False, is_fuse=True, has_stable_inodes=False, numbers_names=True)
+SAMBA = NFS._replace(has_stable_inodes=False, has_server_inodes=True)
 FILE = Attrs(7, 100, 1, 0, 10**18 + 1, 10**18 + 1, stat.S_IFREG | 0o644, 1, 0, 0, 0)
 CHMOD = {"ctime_ns": FILE.ctime_ns + 1, "mode": stat.S_IFREG | 0o600}
 
@@ -64,6 +65,8 @@ class Known:
         (NFS, {"mode": stat.S_IFDIR | 0o755}, False, "dropped"),
         (SSHFS, {"ino": 8, "identity": 2}, True, "kept"),  # it was only renumbered
         (SSHFS, {"ino": 8, "size": 200}, False, "dropped"),
+        (SAMBA, {"ino": 8}, False, "dropped"),
+        (SAMBA._replace(has_server_inodes=False), {"ino": 8}, True, "kept"),  # `noserverino`
     ],
 )
 def test_a_node_lasts_while_it_is_the_same_file(traits, changes, is_same_node, content):

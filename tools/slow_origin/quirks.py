@@ -180,6 +180,15 @@ class LateMtime(Passthrough):
         return super().release(node, request)
 
 
+class NoCtime(Passthrough):
+    """Samba: the mtime stands in for the ctime, so neither a rename nor a `chmod` moves it."""
+
+    def _attr(self, node: Node, st: os.stat_result) -> bytes:
+        fields = list(wire.ATTR.unpack(super()._attr(node, st)))
+        fields[5], fields[8] = fields[4], fields[7]  # seconds, and nanoseconds
+        return wire.ATTR.pack(*fields)
+
+
 class IgnoreCase(Passthrough):
     """SMB: a name keeps the letter case that it was made with, and any other finds it too."""
 
@@ -288,6 +297,7 @@ QUIRKS: dict[str, type[Passthrough]] = {
     "subvolumes": Subvolumes,
     "root_squash": RootSquash,
     "late_mtime": LateMtime,
+    "no_ctime": NoCtime,
     "ignore_case": IgnoreCase,
     "busy_files": BusyFiles,
     "uploads": Uploads,
