@@ -1,4 +1,4 @@
-"""How many cores and how much RAM this process may use, on the machine and in its cgroups."""
+"""How many cores and how much memory this process may use, on the machine and in its cgroups."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,6 +44,25 @@ def available_memory_bytes() -> int:
                 cached = sum(_field(pages, f"{prefix}{age}active_file") for age in ("", "in"))
                 available = min(available, free + cached)
     return max(available, 0)
+
+
+def spare_address_bytes() -> float:
+    """How much more may be mapped under `ulimit -v`, which counts even what is never touched."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    return limit - (_field(_read(f"{PROC}/self/status"), "VmSize:") << 10)
+
+
+def address_limit_advice() -> str | None:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return (
+        f"`ulimit -v` allows {limit / (1 << 30):.3g} GiB of address space, most of which would "
+        "never be RAM; raise it to 8 GiB and 1 GiB more for each million files, or lift it "
+        "(Slurm: VSizeFactor, systemd: LimitAS=)"
+    )
 
 
 def cgroup_folders(controller: str) -> Iterator[Path]:

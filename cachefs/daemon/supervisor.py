@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from cachefs import linux
+from cachefs import limits, linux
 from cachefs.channel import list_mounts
 from cachefs.config import MountConfig
 from cachefs.control.commands import Commands
@@ -53,6 +53,7 @@ _PAUSE_S = 0.1  # before a child that failed by itself is replaced, as it may we
 _MOST_FALSE_STARTS = 30  # in a row; the requests that wait meanwhile cannot be interrupted
 _SAVE_PATIENCE_S = 60.0
 _MOST_DESCRIPTORS = 1 << 16
+_STACK_BYTES = 2 << 20  # else each of hundreds of threads maps as much as `ulimit -s` says
 
 
 class Engine(Protocol):
@@ -105,6 +106,7 @@ class Supervisor:
         os.umask(0)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_FOR_THE_JOB, *_STOP_REQUESTS})
         linux.keep_heaps_small()
+        threading.stack_size(_STACK_BYTES)
         if self._config.ttl_s != math.inf:
             with contextlib.suppress(OSError):
                 state.inotify_fd = linux.inotify_init()
@@ -130,9 +132,11 @@ class Supervisor:
                 if starts > _STARTS:
                     if flags[Flag.LOADED] and self._config.engine == "fusepy":
                         connection.mount(self._config)  # meets the refusal that libfuse conceals
+                    advice = limits.address_limit_advice()
                     raise CachefsError(
                         f"the daemon could not start; see its log in {self._config.cache_path}, "
                         "or run `cachefs doctor`"
+                        + (f". If it lacks memory: {advice}" if advice else "")
                     )
                 self._spawn(KEEPER_LANE)
             if (received := signal.sigtimedwait({signal.SIGCHLD, *_STOP_REQUESTS}, 0.002)) is None:

@@ -12,13 +12,20 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cachefs import linux
+from cachefs import limits, linux
+from cachefs.errors import CachefsError
 from cachefs.state.columns import FIXED, Declared, Writer
 
 Column = Any  # a memoryview of integers or floats: fast by index, and `np.asarray` shares it
 
 
+def require_address_space(count: int) -> None:
+    if count > limits.spare_address_bytes():
+        raise CachefsError(f"there is no room to mount: {limits.address_limit_advice()}")
+
+
 def shared_bytes(count: int) -> mmap.mmap:
+    require_address_space(count)
     # A memfd, unlike an anonymous mapping, is not charged in full under strict overcommit.
     fd = linux.memfd_create(b"cachefs")
     try:
@@ -26,6 +33,14 @@ def shared_bytes(count: int) -> mmap.mmap:
         return mmap.mmap(fd, count)
     finally:
         os.close(fd)
+
+
+def bytes_per_row(columns: Sequence[Declared], lanes: int, kind: int) -> int:
+    return sum(
+        struct.calcsize(c.code) * c.width * (lanes if c.writers == Writer.LANE else 1)
+        for c in columns
+        if c.rows == kind
+    )
 
 
 def allocate(columns: Sequence[Declared], lanes: int, rows: Mapping[int, int]) -> dict[str, Column]:

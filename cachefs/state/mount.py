@@ -16,7 +16,7 @@ from cachefs.store.label import Label
 class MountState:
     def __init__(self, config: MountConfig, label: Label, lanes: int) -> None:
         self.config, self.label = config, label
-        self.tables = Tables(label.block_bytes, lanes, rows_that_fit())
+        self.tables = Tables(label.block_bytes, lanes, rows_that_fit(lanes))
         self.editor = Editor(self.tables)  # for the keeper alone
         self.board = Board(lanes)
         self.health = Health(self.board)  # each keeper starts from this blank one

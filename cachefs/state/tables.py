@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from xxhash import xxh32_intdigest
 
+from cachefs import limits
 from cachefs.attrs import ATTRS, Attrs
 from cachefs.errors import changed_at_origin
 from cachefs.state.columns import (
@@ -37,12 +38,15 @@ from cachefs.state.columns import (
     Writer,
 )
 from cachefs.state.lock import BriefLock
-from cachefs.state.memory import Column, allocate
+from cachefs.state.memory import Column, allocate, bytes_per_row, require_address_space
 from cachefs.state.ordering import fence
 
 GOLDEN = 0x9E3779B1  # spreads a folder's or a node's number over an index
 
 _TEXT_BYTES_PER_ROW = 48
+_LEAST_ROWS, _MOST_ROWS = 1 << 20, 1 << 28
+# The address space that the keeper needs besides: for stacks, LMDB's maps, plans and the policy.
+_KEEPERS_BYTES, _KEEPERS_BYTES_PER_ROW = 2 << 30, 256
 _ROWS_SCANNED_PER_ZONE = 2000  # in the time that it takes to look one zone up
 
 Part = tuple[int, int, int]  # a block's row, or 0 for none, and from where to where in the file
@@ -57,10 +61,14 @@ class Stored(enum.IntEnum):
     WHOLE = 3
 
 
-def rows_that_fit() -> int:
-    """More files than this machine's RAM could describe."""
+def rows_that_fit(lanes: int) -> int:
+    """More files than this machine's RAM could describe, unless `ulimit -v` allows fewer."""
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    return min(max(memory_bytes // 256, 1 << 20), 1 << 28)
+    rows = min(max(memory_bytes // 256, _LEAST_ROWS), _MOST_ROWS)
+    row_bytes = sum(bytes_per_row(TABLES, lanes, kind) for kind in (ENTRIES, NODES, BLOCKS))
+    row_bytes += _TEXT_BYTES_PER_ROW + _KEEPERS_BYTES_PER_ROW
+    require_address_space(_KEEPERS_BYTES + _LEAST_ROWS * row_bytes)
+    return int(min(rows * row_bytes, limits.spare_address_bytes() - _KEEPERS_BYTES)) // row_bytes
 
 
 class Tables:

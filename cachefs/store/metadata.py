@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import mmap
 import os
 import struct
 import threading
@@ -25,7 +26,7 @@ FILE_NAME = "metadata.mdb"
 _CHUNK_BYTES = 64 << 10  # larger values fragment the file
 _CHUNK_NUMBER = struct.Struct(">I")
 _CHECKSUM = struct.Struct("<Q")
-_LEAST_MAP_BYTES = 4 << 30
+_LEAST_MAP_BYTES = 256 << 20
 
 
 def seal(key: bytes, value: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
@@ -41,7 +42,6 @@ class Metadata:
         self._entered = entered
         self._lock = threading.RLock()
         self._environment: lmdb.Environment | None = None
-        self._writable = False
         self._identity = (0, 0)  # the open file's inode and length
         self._decompressor = zstandard.ZstdDecompressor()
 
@@ -87,7 +87,8 @@ class Metadata:
 
     def commit(self, changes: dict[bytes, bytes]) -> None:
         """Store sealed values, all or none. An empty one deletes its key."""
-        with self._transaction(write=True) as transaction:
+        size = sum(len(sealed) + mmap.PAGESIZE for sealed in changes.values())
+        with self._transaction(write=True, more_bytes=2 * size) as transaction:
             for key, sealed in sorted(changes.items()):
                 number = 0
                 for start in range(0, len(sealed), _CHUNK_BYTES):
@@ -111,13 +112,13 @@ class Metadata:
                 environment.close()
 
     @contextlib.contextmanager
-    def _transaction(self, write: bool) -> Iterator[lmdb.Transaction]:
+    def _transaction(self, write: bool, more_bytes: int = 0) -> Iterator[lmdb.Transaction]:
         with self._lock:
             if not self.is_intact():
                 raise DamagedError
             self._entered(True)
             try:
-                environment = self._opened(write)
+                environment = self._opened(write, more_bytes)
                 with environment.begin(write=write, buffers=True) as transaction:
                     yield transaction
                 status = os.stat(self._path)
@@ -130,12 +131,12 @@ class Metadata:
             finally:
                 self._entered(False)
 
-    def _opened(self, write: bool) -> lmdb.Environment:
-        if self._environment is None or (write and not self._writable):
+    def _opened(self, write: bool, more_bytes: int) -> lmdb.Environment:
+        if self._environment is None or write:
             self.close()
             if not write and not os.path.getsize(self._path):
                 raise DamagedError
-            map_bytes = _LEAST_MAP_BYTES + 4 * self.used_bytes
+            length = os.path.getsize(self._path) if os.path.exists(self._path) else 0
+            map_bytes = _LEAST_MAP_BYTES + length + more_bytes
             self._environment = open_environment(self._path, map_bytes, readonly=not write)
-            self._writable = write
         return self._environment

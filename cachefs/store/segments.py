@@ -35,7 +35,7 @@ _SERIAL = struct.Struct(">I")
 _PAGE_HEADER_BYTES = 16
 # A value under half a page lives in a leaf, which moves at the next commit.
 _LEAST_VALUE_BYTES = PAGE_BYTES // 2
-_MAP_BYTES = 2 << 30
+_MAP_BYTES = 512 << 20  # twice the length at which the largest segment is sealed
 
 
 def segment_path(cache_dir: str, segment: int) -> str:

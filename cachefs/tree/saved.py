@@ -6,6 +6,7 @@ damaged or unwritable is simply written again when it can be.
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
 import time
@@ -148,7 +149,9 @@ class Saved:
 
         columns = {}
         for name, (column, kind) in self._editor.lasting_columns().items():
-            self._editor.set_count(kind, rows := manifest["counts"][kind])
+            if (rows := manifest["counts"][kind]) > len(column):
+                raise OSError(errno.ENOMEM, "the cache has more files than there is memory for")
+            self._editor.set_count(kind, rows)
             columns[name] = column[:rows]
         if manifest["format"] == 1:
             load_format_1(columns, load, self._state.label.block_bytes)

@@ -14,7 +14,7 @@ from cachefs.engines.direct.pages import Pages, PythonPages
 from cachefs.engines.direct.relay import Relay
 from cachefs.engines.direct.requests import Handlers
 from cachefs.engines.direct.server import Server
-from cachefs.engines.direct.slots import MOST_SERVERS, Slots
+from cachefs.engines.direct.slots import Slots, most_servers
 from cachefs.fs.filesystem import Filesystem
 from cachefs.native import loading
 from cachefs.state.board import FEEDER_LANE, FIRST_SERVER_LANE, KEEPER_LANE
@@ -28,15 +28,17 @@ class DirectEngine:
         self._config, self._is_native = config, loading.obstacle() is None
         cores = limits.usable_cores()
         if self._is_native:  # and the companion. A loop that the load does not need stays asleep.
-            self._servers, processes = min((config.servers or max(cores, 2)) + 1, MOST_SERVERS), 1
+            self._servers, processes = min((config.servers or max(cores, 2)) + 1, most_servers()), 1
         else:  # A server blocks while the SSD reads, so a few more than a quarter keep up.
-            self._servers = processes = config.servers or min(max(cores // 4, 3), 8)
+            wanted = config.servers or min(max(cores // 4, 3), 8)
+            self._servers = processes = min(wanted, most_servers())
+        self._slots = Slots([-1] * self._servers)  # before the tables take what room is left
         self.roles = {KEEPER_LANE: "keeper", FEEDER_LANE: "feeder"}
         self.roles.update((FIRST_SERVER_LANE + n, "server") for n in range(processes))
 
     def mount(self) -> None:
         self._fd, self._minor = connection.mount(self._config)
-        self._slots = Slots([connection.clone(self._fd) for _ in range(self._servers)])
+        self._slots.server_fds = [connection.clone(self._fd) for _ in range(self._servers)]
         if not self._is_native:
             self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
 

@@ -11,6 +11,7 @@ import contextlib
 import os
 import struct
 
+from cachefs import limits
 from cachefs.engines.direct.abi import OUT_HEADER, REQUEST_BYTES
 from cachefs.state.memory import shared_bytes
 
@@ -25,6 +26,12 @@ FREE, FILLING, READING, QUEUED, STARTED = range(5)
 NUMBER = struct.Struct("<H")
 
 _INTERRUPT_BIT = 1
+
+
+def most_servers() -> int:
+    """Each one's slots take a GiB of address space, of which they may have a quarter."""
+    affordable = limits.spare_address_bytes() / 4 / (SLOTS_PER_SERVER * REQUEST_BYTES)
+    return max(int(min(affordable, MOST_SERVERS)), 2)
 
 
 class Slots:
