@@ -38,6 +38,7 @@ class Usage:
         self.follower = Follower()
         self.room = Room(self.follower, self._policy, self._stock, self.mean_bytes, time.monotonic)
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
+        self.read_listeners: list[list[np.ndarray]] = []  # and these, the reads of larger files too
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
         self._read_early: set[int] = set()  # blocks that were read on their way to the store
@@ -55,13 +56,11 @@ class Usage:
             if not len(events):
                 return
             self.read_at = now = time.monotonic()
+            self._tell(self.read_listeners, events[events["block"] == 0])
+            events = events[events["length"] == 0]
             is_open = events["block"] == 0
             opens = events[is_open]
-            for listener in self.listeners:
-                if len(listener) < _MOST_UNREAD_BATCHES:
-                    listener.append(opens)
-                else:
-                    self._trail.lost += len(opens)
+            self._tell(self.listeners, opens)
             nodes = opens["node"]
             entries = np.asarray(tables.node_entry)[nodes]
             predicted = np.full(len(events), self.follower.stray_share < 0.5)
@@ -115,6 +114,13 @@ class Usage:
             blocks = tables.stored_rows()
         blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
         return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
+
+    def _tell(self, listeners: list[list[np.ndarray]], events: np.ndarray) -> None:
+        for listener in listeners:
+            if len(listener) < _MOST_UNREAD_BATCHES:
+                listener.append(events)
+            else:
+                self._trail.lost += len(events)
 
     def _claim(self, opened: np.ndarray, read: np.ndarray) -> None:
         """Keep large files that were opened in a plan's order, as they are read long after.

@@ -101,6 +101,11 @@ class Hits:
         self.count_open(node, -1)
         return not self._tables.node_flags[node] & HELD
 
+    def note_read(self, node: int, offset: int, size: int, pid: int, uid: int) -> None:
+        """Hit or not. In a larger file, a plan may name parts, and an open says little."""
+        if size and self._sizes[node] > self._tables.block_bytes:
+            self._note(node, 0, pid, uid, offset, size)
+
     def read(self, node: int, offset: int, size: int, pid: int) -> list[Buffer] | None:
         """Answer a reader. The buffers are valid until the next call."""
         parts = self.content(node, offset, size)

@@ -5,11 +5,11 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-enum { ATTRS_WORDS = ATTRS_BYTES / 8, MOST_LINKS_FOLLOWED = 1 << 16 };
+enum { ATTRS_WORDS = ATTRS_BYTES / 8, MOST_LINKS_FOLLOWED = 1 << 16, PAGE_SHIFT = 12 };
 static const double FEEDER_POLL_S = 20e-6, FEEDER_PATIENCE_S = 0.1;
 
 struct event {
-    uint32_t node, block, pid, uid;
+    uint32_t node, block, pid, uid, page, length;
     double time;
 };
 
@@ -39,9 +39,9 @@ bool is_readable(uint32_t node) {
     return !(node_flags[node] & BARS_READ) && !is_outdated(node);
 }
 
-static void leave_trail(uint32_t node, uint32_t block, uint32_t pid, uint32_t uid) {
+static void leave_trail(struct event event) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* the loops share one lane */
-    struct event event = {node, block, pid, uid, monotonic()};
+    event.time = monotonic();
     pthread_mutex_lock(&lock);
     memcpy(trails + *trail_ends % TRAIL_EVENTS * EVENT_BYTES, &event, EVENT_BYTES);
     *trail_ends += 1;
@@ -124,13 +124,18 @@ bool hit_open(uint32_t node, uint32_t open_flags, uint32_t pid, uint32_t uid) {
     bool only_reads = (open_flags & (O_ACCMODE | O_TRUNC)) == O_RDONLY;
     bool is_hit = only_reads && is_admitted && open_stored(node);
     if ((open_flags & O_ACCMODE) != O_WRONLY)
-        leave_trail(node, 0, pid, uid);
+        leave_trail((struct event){.node = node, .pid = pid, .uid = uid});
     return is_hit;
 }
 
 bool hit_release(uint32_t node) {
     server_opens[node] -= 1;
     return !(node_flags[node] & HELD);
+}
+
+void note_read(uint32_t node, uint64_t offset, uint32_t size, uint32_t pid, uint32_t uid) {
+    if (size && size_of(node) > block_bytes)
+        leave_trail((struct event){node, 0, pid, uid, (uint32_t)(offset >> PAGE_SHIFT), size, 0});
 }
 
 void count_read(uint32_t node, uint64_t offset, size_t length) {
@@ -150,5 +155,5 @@ void count_read(uint32_t node, uint64_t offset, size_t length) {
 void note_block(uint32_t node, uint32_t row, uint32_t pid, uint32_t *last_block) {
     bool was_noted_at_open = row == node_data[node] && size_of(node) <= block_bytes;
     if (!was_noted_at_open && row != *last_block)
-        leave_trail(node, *last_block = row, pid, 0);
+        leave_trail((struct event){.node = node, .block = *last_block = row, .pid = pid});
 }

@@ -33,6 +33,9 @@ bool hit_getattr(uint32_t node, struct found *found);
 bool hit_open(uint32_t node, uint32_t open_flags, uint32_t pid, uint32_t uid);
 bool hit_release(uint32_t node);
 
+/* A reader asks for these bytes, whoever will answer. */
+void note_read(uint32_t node, uint64_t offset, uint32_t size, uint32_t pid, uint32_t uid);
+
 /* A reader is about to be given `length` bytes. */
 void count_read(uint32_t node, uint64_t offset, size_t length);
 

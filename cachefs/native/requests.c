@@ -115,9 +115,11 @@ static bool on_open(const struct request *request) {
 
 static bool on_read(const struct request *request) {
     const struct fuse_read_in *in = BODY(request, struct fuse_read_in);
-    if (in)
-        handle_read(request->loop, request->node, in->offset, in->size);
-    return in;
+    if (!in)
+        return false;
+    note_read(request->node, in->offset, in->size, request->header->pid, request->header->uid);
+    handle_read(request->loop, request->node, in->offset, in->size);
+    return true;
 }
 
 static bool on_ioctl(const struct request *request) {

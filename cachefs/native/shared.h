@@ -71,7 +71,7 @@
 
 /* Numbers that the compiler must know. `attach` refuses to run if Python's differ. */
 #define FIXED_NUMBERS(X) X(ATTRS_BYTES) X(EVENT_BYTES) X(PIECE_BYTES) X(MOST_READ_BYTES)
-enum { ATTRS_BYTES = 72, EVENT_BYTES = 24, PIECE_BYTES = 64 << 10, MOST_READ_BYTES = 1 << 20 };
+enum { ATTRS_BYTES = 72, EVENT_BYTES = 32, PIECE_BYTES = 64 << 10, MOST_READ_BYTES = 1 << 20 };
 
 /* Of the xxHash and zstd libraries: name, result and arguments. */
 #define FUNCTIONS(X)                                                                               \

@@ -19,11 +19,14 @@ from cachefs.state.ordering import fence
 KEEPER_LANE, FEEDER_LANE, FIRST_SERVER_LANE = 0, 1, 2
 
 
-# `block` is 0 for an open, else the row of a larger file's block that was read.
-EVENT = struct.Struct("<IIIId")
+# With a `length`, the kernel asked for that many bytes of a larger file, from its `page` of 4 KiB.
+# With a `block`, that row was read. An event with neither is an open.
+EVENT = struct.Struct("<IIIIIId")
 EVENT_DTYPE = np.dtype(
-    [("node", "<u4"), ("block", "<u4"), ("pid", "<u4"), ("uid", "<u4"), ("time", "<f8")]
+    [(name, "<u4") for name in ("node", "block", "pid", "uid", "page", "length")]
+    + [("time", "<f8")]
 )
+PAGE_SHIFT = 12
 _TRAIL_UNWATCHED = int(Flag.TRAIL_UNWATCHED)
 
 
@@ -70,11 +73,14 @@ class TrailWriter:
         self._events, self._end = board.trails[lane], board.trail_ends[lane]
         self._flags, self._bell = board.flags, board.trail_bell
 
-    def note(self, node: int, block: int, pid: int, uid: int) -> None:
-        """Leave a trail of an open (`block` 0) or a read, for the policy and the plans."""
+    def note(
+        self, node: int, block: int, pid: int, uid: int, offset: int = 0, length: int = 0
+    ) -> None:
+        """Leave a trail, for the policy and the plans."""
         end = self._end[0]
         place = end % TRAIL_EVENTS * EVENT.size
-        EVENT.pack_into(self._events, place, node, block, pid, uid, monotonic())
+        page = offset >> PAGE_SHIFT & 0xFFFFFFFF
+        EVENT.pack_into(self._events, place, node, block, pid, uid, page, length, monotonic())
         fence()
         self._end[0] = end + 1
         fence()

@@ -34,7 +34,7 @@ BARS_READ = UNPROVEN  # or answer a read of it
 QUEUED, FED, FED_AND_OPENED, FED_EARLIER = 1, 2, 3, 4
 
 TRAIL_EVENTS = 1 << 15  # a second's worth for a busy server
-EVENT_BYTES = 24
+EVENT_BYTES = 32
 MOST_WATCHES = 1 << 24
 PRIMED_AT_ONCE = 64
 

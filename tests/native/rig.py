@@ -106,7 +106,7 @@ class Rig:
             "flags": board.flags.tolist(),
             "priming": board.priming.tolist(),
             "trail": [
-                trail[6 * n : 6 * n + 4].tolist()
+                trail[8 * n : 8 * n + 6].tolist()
                 for n in range(board.trail_ends[FIRST_SERVER_LANE][0])
             ],
         }

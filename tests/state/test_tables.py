@@ -201,7 +201,7 @@ def test_the_trail_merges_lanes_in_time_and_counts_what_it_lost():
 
     def note(lane, number):
         place = board.trail_ends[lane][0] % TRAIL_EVENTS * EVENT.size
-        EVENT.pack_into(board.trails[lane], place, number, 0, 0, 0, number)
+        EVENT.pack_into(board.trails[lane], place, number, 0, 0, 0, 0, 0, number)
         board.trail_ends[lane][0] += 1
 
     for number in range(10):

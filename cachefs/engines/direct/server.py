@@ -108,6 +108,7 @@ class Server:
                 body = b""
         elif opcode == READ:
             _, offset, size = abi.READ_IN.unpack_from(request, _BODY)
+            hits.note_read(node, offset, size, pid, uid)
             parts = hits.read(node, offset, size, pid)
             if parts is not None:
                 header = abi.OUT_HEADER.pack(16 + sum(map(len, parts)), 0, unique)
