@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import time
 
@@ -14,7 +15,7 @@ from cachefs.channel import FILESYSTEM_TYPE, mount_of
 from cachefs.config import MountConfig
 from cachefs.errors import AT_ORIGIN
 from cachefs.origin.descriptor import Descriptor
-from cachefs.origin.traits import traits_of
+from cachefs.origin.traits import has_server_inodes, traits_of
 from cachefs.state.health import Health
 
 _FOLLOW_S = 1.0
@@ -31,6 +32,8 @@ class Root:
         self.moves = 0  # counts up when `fd` comes to be another folder
         self._is_lost = False
         self._followed_at = time.monotonic()
+        # An inode number that was seen before this moment may be the server's own.
+        self.server_inodes_until = math.inf if has_server_inodes(fd, self.traits) else -math.inf
 
     def follow_when_due(self) -> None:
         if time.monotonic() - self._followed_at > _FOLLOW_S:
@@ -44,9 +47,11 @@ class Root:
 
     def follow(self) -> bool:
         """Move to whatever the path leads to now. Returns whether that is another folder."""
+        self._followed_at, moves = time.monotonic(), self.moves
+        if self.traits.is_smb:
+            self._note_numbering()
         if self._is_covered:
             return False  # the path leads into our own mount
-        self._followed_at, moves = time.monotonic(), self.moves
         try:
             with Descriptor(os.open(self._path, os.O_PATH | os.O_DIRECTORY)) as found:
                 self._is_lost = not self._adopt(found)
@@ -61,6 +66,12 @@ class Root:
         else:
             self._health.clear("origin's path")
         return self.moves != moves
+
+    def _note_numbering(self) -> None:
+        if has_server_inodes(self.fd, self.traits):
+            self.server_inodes_until = math.inf
+        else:
+            self.server_inodes_until = min(self.server_inodes_until, time.monotonic())
 
     def _adopt(self, found: Descriptor) -> bool:
         device, inode = linux.cached_inode(found.fd)

@@ -24,8 +24,6 @@ class Traits(NamedTuple):
     has_stable_inodes: bool
     # As sshfs and rclone do: a file that takes another's name takes its inode number too.
     numbers_names: bool
-    # It passes on the server's inode numbers, though it does not promise to go on doing so.
-    has_server_inodes: bool = False
 
     @property
     def is_smb(self) -> bool:
@@ -34,11 +32,20 @@ class Traits(NamedTuple):
 
 def traits_of(fd: int) -> Traits:
     magic, top_inode = linux.filesystem_magic(fd), 1
-    mount = mount_of(fd) if magic in (_FUSE, *_SMB) else None
-    if magic == _FUSE and mount and mount.folder == "/":
+    if magic == _FUSE and (mount := mount_of(fd)) and mount.folder == "/":
         with contextlib.suppress(OSError):
             top_inode = os.stat(mount.path).st_ino  # 1 if it numbers things as it meets them
     is_fuse = magic == _FUSE
     stable = magic not in _UNSTABLE_INODES
-    from_server = top_inode != 1 or bool(mount and "serverino" in mount.options.split(","))
-    return Traits(magic, magic in _LOCAL, is_fuse, stable, is_fuse and top_inode == 1, from_server)
+    return Traits(magic, magic in _LOCAL, is_fuse, stable, is_fuse and top_inode == 1)
+
+
+def has_server_inodes(fd: int, traits: Traits) -> bool:
+    """Whether an origin without stable inode numbers passes on the server's, for now.
+
+    The SMB client stops doing so once it meets one folder under two names.
+    """
+    if not traits.is_smb:
+        return traits.is_fuse and not traits.numbers_names
+    mount = mount_of(fd)
+    return bool(mount and "serverino" in mount.options.split(","))

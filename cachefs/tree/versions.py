@@ -117,7 +117,8 @@ class Versions:
         if known.ino == attrs.ino or stat.S_ISDIR(attrs.mode):
             return False
         # Samba gives the mtime for the ctime, so there only the number shows a rename.
-        if self._origin.traits.has_server_inodes and attrs.ctime_ns == attrs.mtime_ns:
+        checked_at = self._tables.checked_at[self._tables.node_entry[node]]
+        if attrs.ctime_ns == attrs.mtime_ns and checked_at < self._origin.root.server_inodes_until:
             return True
         return known.version != attrs.version  # else the origin has only renumbered it
 

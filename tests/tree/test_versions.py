@@ -22,7 +22,7 @@ from cachefs.tree.versions import Versions, trust_s
 NFS = Traits(0, is_local=False, is_fuse=False, has_stable_inodes=True, numbers_names=False)
 DISK = NFS._replace(is_local=True)
 SSHFS = Traits(0, is_local=False, is_fuse=True, has_stable_inodes=False, numbers_names=True)
-SAMBA = NFS._replace(has_stable_inodes=False, has_server_inodes=True)
+SAMBA = NFS._replace(has_stable_inodes=False)
 FILE = Attrs(7, 100, 1, 0, 10**18 + 1, 10**18 + 1, stat.S_IFREG | 0o644, 1, 0, 0, 0)
 CHMOD = {"ctime_ns": FILE.ctime_ns + 1, "mode": stat.S_IFREG | 0o600}
 
@@ -36,6 +36,7 @@ class Known:
         self.editor.reset()
         self.editor.reindex()
         origin = SimpleNamespace(traits=traits, is_stable=lambda ino: traits.has_stable_inodes)
+        self.root = origin.root = SimpleNamespace(server_inodes_until=-math.inf)
         cache = SimpleNamespace(drop=self.editor.clear_stamp)
         self.versions = Versions(state, origin, cache, NameLocks(), Invalidations(state), None)
         self.node = self.see()
@@ -65,8 +66,7 @@ class Known:
         (NFS, {"mode": stat.S_IFDIR | 0o755}, False, "dropped"),
         (SSHFS, {"ino": 8, "identity": 2}, True, "kept"),  # it was only renumbered
         (SSHFS, {"ino": 8, "size": 200}, False, "dropped"),
-        (SAMBA, {"ino": 8}, False, "dropped"),
-        (SAMBA._replace(has_server_inodes=False), {"ino": 8}, True, "kept"),  # `noserverino`
+        (SAMBA, {"ino": 8}, True, "kept"),  # with `noserverino`
     ],
 )
 def test_a_node_lasts_while_it_is_the_same_file(traits, changes, is_same_node, content):
@@ -88,6 +88,14 @@ def test_only_a_local_disks_inotify_vouches_for_content(traits, was_written, con
         known.versions.suspect(known.node)
     known.see(**CHMOD)
     assert known.content() == content
+
+
+def test_without_a_ctime_only_a_number_of_the_servers_tells_files_apart():
+    known = Known(SAMBA)
+    known.root.server_inodes_until = time.monotonic()
+    numbered_by_the_client = known.see(ino=8)
+    assert numbered_by_the_client != known.node
+    assert known.see(ino=9) == numbered_by_the_client
 
 
 def test_a_comparison_that_a_change_overtakes_proves_nothing():
