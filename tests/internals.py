@@ -36,6 +36,7 @@ POINTS = {
     "checkpoint interval": "cachefs.tree.checkpoint:_INTERVAL_S",
     "timestamps' tick": "cachefs.tree.versions:_FINE_TICK_NS",
     "least metadata map": "cachefs.store.metadata:_LEAST_MAP_BYTES",
+    "blocks in a slice": "cachefs.cache.usage:_SLICE_BLOCKS",
     "most rows": "cachefs.state.tables:_MOST_ROWS",
 }
 

@@ -250,7 +250,7 @@ class Cachefs:
     def _stock(self) -> Stock:
         blocks = np.flatnonzero(self.stored)
         sizes, none = np.ones(len(blocks), np.int64), np.zeros(len(blocks), bool)
-        return Stock(blocks, sizes, blocks, none, none, none.view(np.uint8), len(self.stored))
+        return Stock(blocks, sizes, blocks, none, none, none.view(np.uint8))
 
 
 def cachefs(trace: Trace, limit: int) -> Outcome:

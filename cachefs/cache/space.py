@@ -365,6 +365,7 @@ class Space:
             live[segment] += sign * size
             if live[segment] <= 0:
                 del live[segment]
+        self._usage.note_stored(sign * len(rows), sign * total)
         return total
 
     def _note_segment_numbers(self) -> None:

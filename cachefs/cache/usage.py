@@ -1,11 +1,14 @@
 """Joins the trail of reads to the plans and the policy, and asks them about the tables.
 
 Any keeper thread may call. `lock` guards the follower, its plans, the policy and the room, and may
-be taken before `tables.lock` but never after.
+be taken before `tables.lock` but never after. Feeding waits for it, so nothing done under it may
+take longer in a larger cache: a ranking takes one *slice* of the blocks, and a long plan is
+indexed by a thread of its own.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -13,16 +16,20 @@ from collections.abc import Callable
 import numpy as np
 
 from cachefs.plan.follower import Follower
+from cachefs.plan.plan import Plan
 from cachefs.plan.policy import Policy
 from cachefs.plan.room import Room, Stock
 from cachefs.state.board import TrailReader
-from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED
+from cachefs.state.columns import BLOCKS, NODES, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.store.segments import disk_bytes
 
 _MOST_UNREAD_BATCHES = 1 << 14
 _MOST_READ_EARLY = 1 << 14
 _ASSUMED_FILE_BYTES = 1 << 20
+_SLICE_BLOCKS = 1 << 15
+_RUN_ROWS = 16  # slices take turns in runs of this many, which share their cache lines
+_MOST_INDEXED_AT_ONCE = 1 << 19
 
 
 class Usage:
@@ -35,12 +42,15 @@ class Usage:
         self._trail = TrailReader(state.board)
         self._policy = Policy(state.tables.counts[BLOCKS])
         self.lock = threading.RLock()
-        self.follower = Follower()
+        self.follower = Follower(self._reindex)
         self.room = Room(self.follower, self._policy, self._stock, self.mean_bytes, time.monotonic)
         self.listeners: list[list[np.ndarray]] = []  # each is handed every batch of opens
         self.read_listeners: list[list[np.ndarray]] = []  # and these, the reads of larger files too
         self.read_at = 0.0  # when anything was last read
         self.opened_bytes = 0
+        self._stored_blocks = self._stored_bytes = 0
+        self._turn = 0  # of the slices
+        self._indexing: set[Plan] = set()
         self._read_early: set[int] = set()  # blocks that were read on their way to the store
         self._unread_claims = np.zeros(0, np.uint32)  # nodes: open and unread since `_claim`
 
@@ -92,9 +102,21 @@ class Usage:
             self._policy.touch(read, np.zeros(len(read), bool))
 
     def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
-        with self.lock:
-            self.catch_up()
-            return self.room.victims(capacity_bytes, wanted_bytes, pins_too)
+        """The next slice's part of `wanted_bytes`. Empty only if no slice has any to give."""
+        for _ in range(self._slices):
+            with self.lock:
+                self.catch_up()
+                blocks = self.room.victims(capacity_bytes, wanted_bytes, pins_too)
+                self._turn += 1
+            if len(blocks):
+                break
+            time.sleep(0)  # for whoever waits for the lock
+        return blocks
+
+    def note_stored(self, blocks: int, size_bytes: int) -> None:
+        """That many more are stored, or fewer. Under `tables.lock`."""
+        self._stored_blocks += blocks
+        self._stored_bytes += size_bytes
 
     def window(self, capacity_bytes: int) -> tuple[int, int]:
         with self.lock:
@@ -136,18 +158,46 @@ class Usage:
             self._policy.expect(rows)
         self._unread_claims = np.append(unread, claimed)
 
+    def _reindex(self, plan: Plan) -> None:
+        def run() -> None:
+            try:
+                while plan.index_is_stale():
+                    plan.reindex()
+            finally:
+                self._indexing.discard(plan)
+
+        if plan in self._indexing:
+            return
+        if len(plan) > _MOST_INDEXED_AT_ONCE:
+            self._indexing.add(plan)
+            with contextlib.suppress(RuntimeError):  # at the limit on threads
+                return threading.Thread(target=run, name="plan-index", daemon=True).start()
+        run()
+
+    @property
+    def _slices(self) -> int:
+        return self._stored_blocks // _SLICE_BLOCKS + 1
+
     def _stock(self) -> Stock:
-        tables = self._tables
-        blocks = tables.stored_rows()
+        tables, slices = self._tables, self._slices
+        runs = np.asarray(tables.block_segment).reshape(-1, _RUN_ROWS)
+        first, end = self._turn % slices, tables.counts[BLOCKS] // _RUN_ROWS + 1
+        places = np.flatnonzero(runs[first:end:slices] != 0)
+        blocks = (first + places // _RUN_ROWS * slices) * _RUN_ROWS + places % _RUN_ROWS
         nodes = np.asarray(tables.block_node)[blocks]
         entries = np.asarray(tables.node_entry)[nodes]
+        order = np.argsort(entries, kind="stable")
+        blocks, nodes, entries = blocks[order], nodes[order], entries[order]
+        sizes = np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64)))
+        if slices > 1:
+            sizes = (sizes * (self._stored_bytes / max(sizes.sum(), 1))).astype(np.int64)
         is_open = tables.are_open(nodes)
         return Stock(
             blocks=blocks,
-            sizes=np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))),
+            sizes=sizes,
             files=entries,
             pinned=np.asarray(tables.entry_pinned)[entries] != 0,
             dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
-            file_count=tables.counts[ENTRIES],
+            thinning=slices,
         )

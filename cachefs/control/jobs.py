@@ -125,18 +125,18 @@ class Job:
     def evict(self, paths: list[bytes]) -> None:
         tables = self._tables
         self._cache.flush()
-        entries, others = self._cached_below(paths), None
-        if self._uid is not None:
-            with self._usage.lock:
-                self._usage.catch_up()
-                others = self._usage.room.used_by_others(self._uid, tables.counts[ENTRIES])
-        for batch in self._batches(entries):
+        for batch in self._batches(self._cached_below(paths)):
+            others, files = set[int](), np.sort(batch)
+            if self._uid is not None:
+                with self._usage.lock:
+                    self._usage.catch_up()
+                    others.update(files[self._usage.room.used_by_others(self._uid, files)].tolist())
             with tables.lock:
                 for entry in batch:
                     node = tables.entry_node[entry]
                     if tables.entry_pinned[entry]:
                         self._counts["pinned"] += 1
-                    elif others is not None and others[entry]:
+                    elif entry in others:
                         self._counts["in_use"] += 1
                     elif freed := self._cache.drop(node):
                         self._invalidations.node(node)

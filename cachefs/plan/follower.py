@@ -10,6 +10,7 @@ wrong guess, a restart or a repeated epoch heals within a few opens. The caller 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,7 +41,9 @@ class _Reader:
 
 
 class Follower:
-    def __init__(self) -> None:
+    def __init__(self, reindex: Callable[[Plan], None] = Plan.reindex) -> None:
+        """`reindex` may return before it has finished."""
+        self._reindex = reindex
         self.plans: list[Plan] = []  # oldest first
         self._opens = self._strays = 0  # all opens; those that no plan predicted
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
@@ -82,7 +85,7 @@ class Follower:
     def seal(self, plan: Plan) -> None:
         """The plan is complete. It takes the place of an earlier one with the same order."""
         plan.sealed = True
-        plan.reindex()
+        self._reindex(plan)
         self._recall_company(plan, plan.active_at)
         for other in list(self.plans):
             twin = other is not plan and other.sealed and other.shares_group(plan)
@@ -103,11 +106,14 @@ class Follower:
         for reader in self._readers.values():
             reader.trails.pop(plan, None)
 
-    def observe(self, files: list[int], threads: list[int], now: float) -> list[bool]:
-        """Take opens in their order. Returns, for each, whether a plan predicted it."""
+    def renew_indexes(self) -> None:
         for plan in self.plans:
             if plan.index_is_stale():
-                plan.reindex()
+                self._reindex(plan)
+
+    def observe(self, files: list[int], threads: list[int], now: float) -> list[bool]:
+        """Take opens in their order. Returns, for each, whether a plan predicted it."""
+        self.renew_indexes()
         self._first_files = {p.file_at[0] for p in self.plans if p.state == WAITING and len(p)}
         verdicts = []
         for file, thread in zip(files, threads, strict=True) if self.plans else ():
@@ -180,13 +186,13 @@ class Follower:
                 self._predecessors[plan] = earlier
         return [other for other in earlier if other.is_live]
 
-    def next_use(self, file_count: int) -> np.ndarray:
-        """By file, about how many opens away its next use is; infinite if no plan says."""
-        distance = np.full(file_count, np.inf, np.float32)
+    def next_use(self, files: np.ndarray) -> np.ndarray:
+        """For ascending files, about how many opens away each one's next use is, or infinity."""
+        self.renew_indexes()
+        distance = np.full(len(files), np.inf, np.float32)
         for plan, delay in self.delays().items():
-            positions = plan.unseen(plan.rear, len(plan))[::-1]  # so the first mention wins
-            files = plan.files[positions]
-            distance[files] = np.minimum(distance[files], positions - plan.rear + delay)
+            positions = plan.find_all(files, plan.rear, unless=SEEN)
+            np.minimum(distance, positions - plan.rear + delay, out=distance, where=positions >= 0)
         return distance
 
     def reopen(self, distance: float, window: int) -> None:

@@ -34,6 +34,7 @@ class Plan:
         self.opens_at_missed_turn: int | None = None
         self.files = self._room = np.zeros(0, np.uint32)
         self.marks = self._marks_room = np.zeros(0, np.uint8)
+        self._replaced: list[int] = []  # positions at which the index has another file
         self.extend([])
         self.reindex()
 
@@ -73,21 +74,23 @@ class Plan:
     def replace(self, position: int, file: int) -> None:
         """The listed name is another's alias; opens will be seen under that one."""
         self.files[position] = file
-        self.replaced += 1
+        self._replaced.append(position)
 
     def index_is_stale(self) -> bool:
         unindexed = len(self) - len(self._keys)
         return unindexed > (0 if self.sealed else len(self._keys)) or (
-            self.replaced > len(self) // 256
+            len(self._replaced) > len(self) // 256
         )
 
     def reindex(self) -> None:
-        self.replaced = 0
+        """Needs no lock: until it returns, the old index serves."""
+        replaced = len(self._replaced)
         keys = self.files.astype(np.uint64)
         keys <<= np.uint64(32)
         keys |= np.arange(len(keys), dtype=np.uint32)
         keys.sort()
         self._keys = keys.data
+        del self._replaced[:replaced]
 
     def positions(self, file: int) -> Iterator[int]:
         """Where `file` is listed."""
@@ -102,6 +105,28 @@ class Plan:
         keys = self._keys
         place = bisect_left(keys, file << 32 | start)
         return keys[place] & 0xFFFFFFFF if place < len(keys) and keys[place] >> 32 == file else -1
+
+    def find_all(self, files: np.ndarray, start: int = 0, unless: int = 0) -> np.ndarray:
+        """As `find` for each of `files`, which ascend, passing over positions marked `unless`.
+
+        It also sees what the index lacks, and otherwise takes no longer for a longer plan.
+        """
+        found = np.full(len(files), len(self))
+        keys = np.asarray(self._keys)[: 0 if len(self) <= len(files) else None]
+        sought = np.arange(len(files) if len(keys) else 0)
+        places = np.searchsorted(keys, files[sought].astype(np.uint64) << 32 | int(start))
+        while len(sought):
+            listed = (places < len(keys)) & (keys.take(places, mode="clip") >> 32 == files[sought])
+            sought, places = sought[listed], places[listed]
+            at = keys[places].astype(np.uint32)
+            counts = (self.files[at] == files[sought]) & (self.marks[at] & unless == 0)
+            found[sought[counts]] = at[counts]
+            sought, places = sought[~counts], places[~counts] + 1
+        at = np.append(np.array(self._replaced, int), np.arange(max(len(keys), start), len(self)))
+        at = at[(at >= start) & (self.marks[at] & unless == 0) & np.isin(self.files[at], files)]
+        np.minimum.at(found, np.searchsorted(files, self.files[at]), at)
+        found = found[np.searchsorted(files, files)] if len(at) else found  # a file may recur
+        return np.where(found < len(self), found, -1)
 
     def unseen(self, start: int, stop: int) -> np.ndarray:
         """The positions in a range that nobody has opened yet."""

@@ -23,6 +23,7 @@ PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what o
 
 _RESIDENT, _UNREAD, _STRAY = 1, 2, 4
 _PATIENCE = 2  # for an open file's reader, in reads of as many blocks as the cache holds
+_MOST_GROWTH = 1 << 18
 _MOST_HIT_MARKS = 4096  # even, so that merging pairs leaves none out
 
 # The order of eviction.
@@ -40,6 +41,7 @@ class Holdings(NamedTuple):
     pinned: np.ndarray
     dead: np.ndarray  # of a version that nobody can read any more
     open_file: np.ndarray  # which file it belongs to, if that is open; else 0
+    thinning: float = 1.0  # in a sample, how many stored blocks each stands for
 
 
 class Pressure(NamedTuple):
@@ -128,7 +130,9 @@ class Policy:
 
         passing = self._oldest_first(held, np.flatnonzero(free & ~resident & ~in_hand))
         newest = _until(passing[::-1], held.sizes, pressure.capacity_bytes * PROBATION_SHARE)
-        newest = newest[self._used[held.blocks[newest]] > self._clock - len(held.blocks)]
+        newest = newest[
+            self._used[held.blocks[newest]] > self._clock - len(held.blocks) * held.thinning
+        ]
         passing = passing[: len(passing) - len(newest)]
 
         # Probation ends well for as many as there is room for, then for those that came back.
@@ -180,7 +184,8 @@ class Policy:
         They do not wait for ever, as a loader may keep a file open and never come back to it.
         """
         places = np.flatnonzero(held.open_file)
-        lapsed = self._used[held.blocks[places]] <= self._clock - _PATIENCE * len(held.blocks)
+        patience = _PATIENCE * len(held.blocks) * held.thinning
+        lapsed = self._used[held.blocks[places]] <= self._clock - patience
         # For good, or each of them that gave way to smaller blocks would buy the others more time.
         self._state[held.blocks[places[lapsed]]] &= _RESIDENT | _STRAY
         places = places[~lapsed]
@@ -228,10 +233,9 @@ class Policy:
     def _grow(self, blocks: np.ndarray) -> None:
         missing = int(blocks.max(initial=0)) + 1 - len(self._state)
         if missing > 0:
-            extra = (0, missing + len(self._state) // 4)
-            self._used = np.pad(self._used, extra)
-            self._used_before = np.pad(self._used_before, extra)
-            self._state = np.pad(self._state, extra)
+            length = len(self._state) + missing + min(len(self._state) // 4, _MOST_GROWTH)
+            for array in (self._used, self._used_before, self._state):
+                array.resize(length, refcheck=False)  # in place: a copy would take long
 
 
 def _until(places: np.ndarray, sizes: np.ndarray, amount: float) -> np.ndarray:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cachefs.plan.follower import Follower
-from cachefs.plan.plan import FOLLOWING, Plan
+from cachefs.plan.plan import FOLLOWING, SEEN, Plan
 from cachefs.plan.policy import Holdings, Policy, Pressure, Users
 
 WINDOW_SHARE = 0.10  # of a plan's share: what look-ahead may take even from blocks needed later
@@ -29,7 +29,10 @@ _SIZE_SAMPLE = 256
 
 
 class Stock(NamedTuple):
-    """The stored blocks. All but `files` are as in `Holdings`."""
+    """The stored blocks, or an even sample of them with `sizes` scaled up to stand for all.
+
+    It is in the order of `files`. All else is as in `Holdings`.
+    """
 
     blocks: np.ndarray
     sizes: np.ndarray
@@ -37,7 +40,7 @@ class Stock(NamedTuple):
     pinned: np.ndarray
     dead: np.ndarray
     open_file: np.ndarray
-    file_count: int  # above every file's number, stored or not
+    thinning: float = 1.0
 
 
 class Allowance(NamedTuple):
@@ -76,9 +79,9 @@ class Room:
         readers = {uid for uid, at in self._strayed_at.items() if at > since}
         return readers | {plan.uid for plan in self._claiming_plans()}
 
-    def used_by_others(self, uid: int, file_count: int) -> np.ndarray:
-        """By file, whether another user's live plan or running job has it."""
-        return self._user_of(file_count, self.users() - {uid}) != 0
+    def used_by_others(self, uid: int, files: np.ndarray) -> np.ndarray:
+        """For ascending files, whether another user's live plan or running job has each."""
+        return self._user_of(files, self.users() - {uid}) != 0
 
     def window(self, capacity_bytes: int) -> tuple[int, int]:
         """How far ahead each reader's plan is fetched come what may, in files and in bytes."""
@@ -166,20 +169,20 @@ class Room:
 
     def _charge(self, stock: Stock, uids: set[int]) -> tuple[np.ndarray, dict[int, int]]:
         """Whose each block is, and how many bytes that makes for each of these users."""
-        owners = np.where(stock.pinned, 0, self._user_of(stock.file_count, uids)[stock.files])
+        owners = np.where(stock.pinned, 0, self._user_of(stock.files, uids))
         return owners, {uid: int(stock.sizes[owners == self._number(uid)].sum()) for uid in uids}
 
-    def _user_of(self, file_count: int, uids: set[int]) -> np.ndarray:
-        """By file, the number of one of these users, or 0.
+    def _user_of(self, files: np.ndarray, uids: set[int]) -> np.ndarray:
+        """For each file, the number of one of these users, or 0.
 
         What is read in a plan's order is the plan's, as one user may warm for another's job.
         """
-        self._grow(file_count)
-        users = np.zeros(file_count, np.uint16)
+        self._grow(int(files.max(initial=0)) + 1)
+        users = np.zeros(len(files), np.uint16)
         for plan in reversed(self._claiming_plans()):
             if plan.uid in uids:
-                users[plan.files] = self._number(plan.uid)
-        readers = self._stray_reader[:file_count]
+                users[plan.find_all(files) >= 0] = self._number(plan.uid)
+        readers = self._stray_reader[files]
         return np.where(np.isin(readers, [self._number(uid) for uid in uids]), readers, users)
 
     def _claiming_plans(self) -> list[Plan]:
@@ -190,9 +193,15 @@ class Room:
     def _survey(self) -> tuple[Stock, Holdings]:
         stock = self._stock()
         self._pinned_bytes = int(stock.sizes[stock.pinned].sum())
-        next_use = self._follower.next_use(stock.file_count)[stock.files]
+        next_use = self._follower.next_use(stock.files)
         return stock, Holdings(
-            stock.blocks, stock.sizes, next_use, stock.pinned, stock.dead, stock.open_file
+            stock.blocks,
+            stock.sizes,
+            next_use,
+            stock.pinned,
+            stock.dead,
+            stock.open_file,
+            stock.thinning,
         )
 
     def _pressure(self, capacity_bytes: int) -> Pressure:
@@ -209,18 +218,16 @@ class Room:
         return self._numbers.setdefault(uid, len(self._numbers) % 0xFFFF + 1)
 
     def _grow(self, file_count: int) -> None:
-        missing = file_count - len(self._stray_reader)
-        if missing > 0:
-            self._stray_reader = np.pad(self._stray_reader, (0, missing + file_count // 4))
+        if file_count > len(self._stray_reader):
+            self._stray_reader.resize(file_count + (1 << 16), refcheck=False)
 
 
 def _stored_ahead(stock: Stock, plans: list[Plan]) -> dict[Plan, int]:
     """The unpinned bytes that each plan holds of the files that it has yet to open."""
     stored = {}
     for plan in plans:
-        listed = np.zeros(stock.file_count, bool)
-        listed[plan.files[plan.unseen(plan.rear, len(plan))]] = True
-        stored[plan] = int(stock.sizes[listed[stock.files] & ~stock.pinned].sum())
+        listed = plan.find_all(stock.files, plan.rear, unless=SEEN) >= 0
+        stored[plan] = int(stock.sizes[listed & ~stock.pinned].sum())
     return stored
 
 

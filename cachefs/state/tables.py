@@ -68,7 +68,8 @@ def rows_that_fit(lanes: int) -> int:
     row_bytes = sum(bytes_per_row(TABLES, lanes, kind) for kind in (ENTRIES, NODES, BLOCKS))
     row_bytes += _TEXT_BYTES_PER_ROW + _KEEPERS_BYTES_PER_ROW
     require_address_space(_KEEPERS_BYTES + _LEAST_ROWS * row_bytes)
-    return int(min(rows * row_bytes, limits.spare_address_bytes() - _KEEPERS_BYTES)) // row_bytes
+    room_bytes = min(rows * row_bytes, limits.spare_address_bytes() - _KEEPERS_BYTES)
+    return int(room_bytes) // row_bytes // 64 * 64
 
 
 class Tables:

@@ -18,6 +18,7 @@ from tests.capacity.loads import (
     total,
     until_quiet,
 )
+from tests.faults import sabotage
 from tests.harness import cachefs, eventually, make_files
 
 SIZE, FITTING = "24M", 24 * MIB // FILE_BYTES
@@ -54,6 +55,20 @@ def test_a_cache_of_40_percent_refetches_about_60(files, slow, mount, seeds, eng
         slow.reset()
         read_all(fast, files, shuffled(files, seed))
     assert 0.6 < fetched(slow) / total(files) < 0.7
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("planned", [False, True])
+def test_ranking_a_slice_at_a_time_refetches_no_more(files, slow, mount, planned):
+    command = sabotage.constant("blocks in a slice", FITTING // 4)
+    fast = mount(slow.path, "--size", SIZE, command=command)
+    for seed in range(3):
+        fast.verify()
+        slow.reset()
+        if planned:
+            fast.warm(shuffled(files, seed))
+        read_all(fast, files, shuffled(files, seed))
+    assert 0.58 < fetched(slow) / total(files) < 0.72
 
 
 def test_the_cache_gives_way_to_another_dataset(files, slow, mount):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cachefs.plan.follower import Follower
-from cachefs.plan.plan import DONE, DORMANT, FOLLOWING, WAITING, Plan
+from cachefs.plan.plan import DONE, DORMANT, FOLLOWING, SEEN, WAITING, Plan
 
 PATIENCE = 1000
 
@@ -112,7 +112,7 @@ def test_the_next_epoch_waits_for_this_one_and_then_takes_over(stage):
     plans = [stage.plan(order) for order in orders]
     stage.play(orders[0][:1500])
     assert list(stage.follower.delays().values()) == [0, 500, 2500]
-    next_use = stage.follower.next_use(2001)
+    next_use = stage.follower.next_use(np.arange(2001))
     assert next_use[orders[0][1600]] == 100
     assert next_use[orders[0][0]] == 500 + orders[1].index(orders[0][0])
     stage.play(orders[0][1500:])
@@ -173,7 +173,7 @@ def test_a_script_that_ignores_the_order_puts_the_plan_to_sleep(stage):
     plan = stage.plan(files)
     assert stage.play(loader(shuffled(5000, 1), 4, 16)) < 0.02
     assert plan.state == DORMANT
-    assert np.isinf(stage.follower.next_use(5001)).all()
+    assert np.isinf(stage.follower.next_use(np.arange(5001))).all()
     stage.play(files[:200])
     assert (plan.state, plan.front) == (FOLLOWING, 200)
 
@@ -194,7 +194,7 @@ def test_files_listed_many_times_are_followed_by_position(stage):
     plan = stage.plan(files)
     assert stage.play(files[:2000]) > 0.99
     assert plan.front == 2000
-    assert stage.follower.next_use(200)[files[2000]] == 0
+    assert stage.follower.next_use(np.arange(200))[files[2000]] == 0
 
 
 def test_the_same_list_again_takes_the_place_of_the_first(stage):
@@ -272,3 +272,17 @@ def test_plans_do_not_pile_up(stage):
         stage.plan(shuffled(50, epoch))
         stage.play(shuffled(50, epoch))
     assert len(stage.follower.plans) < 40
+
+
+@pytest.mark.parametrize("count", [30, 3000])
+def test_a_search_for_many_files_agrees_with_a_scan_whatever_the_index_lacks(count):
+    rng, plan = np.random.default_rng(0), Plan(1, "", None, 0)
+    plan.extend(rng.integers(1, 500, 1500))
+    plan.reindex()
+    plan.extend(rng.integers(1, 600, 300))
+    for position in range(0, 1800, 50):
+        plan.replace(position, rng.integers(1, 600))
+    plan.marks[rng.random(1800) < 0.4] = SEEN
+    files, unseen = np.sort(rng.integers(1, 650, count)), plan.unseen(200, 1800)
+    expected = [[*unseen[plan.files[unseen] == file], -1][0] for file in files]
+    assert plan.find_all(files, 200, unless=SEEN).tolist() == expected

@@ -137,7 +137,7 @@ def test_a_claim_that_has_lapsed_does_not_revive_when_the_cache_holds_more_block
     shelf.held.open_file[:50] = 1
     shelf.policy.expect(np.arange(50))
     shelf.read(50 + np.arange(150) % 10)
-    fewer = Holdings(*(column[:60] for column in shelf.held))
+    fewer = Holdings(*(column[:60] for column in shelf.held[:-1]))
     shelf.policy.spare_bytes(fewer, Pressure(100, 10, 0), 0)
     assert len(set(shelf.victims(50)) & set(range(50))) >= 49  # all but the one "being read"
 
