@@ -35,6 +35,11 @@ class Root:
         # An inode number that was seen before this moment may be the server's own.
         self.server_inodes_until = math.inf if has_server_inodes(fd, self.traits) else -math.inf
 
+    @property
+    def hides_swaps(self) -> bool:
+        """A folder that takes its place may take its inode number too, which `follow` misses."""
+        return not self.traits.has_stable_inodes and self.server_inodes_until < math.inf
+
     def follow_when_due(self) -> None:
         if time.monotonic() - self._followed_at > _FOLLOW_S:
             self.follow()

@@ -10,9 +10,11 @@ import os
 import stat
 import time
 
+import numpy as np
+
 from cachefs.errors import changed_at_origin
 from cachefs.origin.folder import Origin, Seen
-from cachefs.state.columns import BARS_LOOKUP, PRIVATE, RETIRED, ROOT
+from cachefs.state.columns import BARS_LOOKUP, ENTRIES, PRIVATE, RETIRED, ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.inotify import Inotify
 from cachefs.tree.name_locks import NameLocks
@@ -23,6 +25,7 @@ LONGEST_NAME_BYTES = 255
 LEAST_TTL_S = 0.5  # under a shorter one, a check made ahead would expire before its use
 
 _RECENT_NS = 5_000_000_000
+_SAMPLED_FILES, _LONG_TRUST_S = 4, 10.0
 
 
 class Tree:
@@ -90,6 +93,8 @@ class Tree:
             lambda opened: self._inotify.watch(entry(), opened),
         )
         if seen:
+            if node and not name and self._seems_swapped(node, seen, asked_at):
+                self._inotify.doubt_everything()
             is_recent = abs(time.time_ns() - seen.attrs.ctime_ns) < _RECENT_NS
             if is_recent or self._origin.traits.numbers_names:
                 self._inotify.take_queued()  # or the change that made this would outdate it
@@ -99,6 +104,24 @@ class Tree:
         with tables.lock:
             found = entry() if seen or not name else tables.find(folder, name)
             return found if found and self._versions.observe(found, seen, asked_at) else 0
+
+    def _seems_swapped(self, root: int, seen: Seen, since: float) -> bool:
+        """Where inode numbers go by name, another folder in the origin's place only looks changed.
+
+        What gives it away is that old files have changed with it.
+        """
+        tables = self._tables
+        if not self._origin.root.hides_swaps or tables.attrs(root).version == seen.attrs.version:
+            return False
+        entries = np.flatnonzero(tables.used(tables.fresh_until, ENTRIES) > since + _LONG_TRUST_S)
+        files = entries[tables.kinds(tables.nodes_of(entries)) == stat.S_IFREG]
+        for entry in files[:: len(files) // _SAMPLED_FILES + 1].tolist():
+            known = tables.attrs(tables.entry_node[entry])
+            with contextlib.suppress(OSError):
+                found = self._origin.examine(tables.path(entry), known, since)
+                if not found or found.attrs.version != known.version:
+                    return True
+        return False
 
     def _may_open(self, path: bytes) -> bool:
         try:

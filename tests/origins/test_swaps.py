@@ -8,13 +8,13 @@ import pytest
 
 from tests.harness import ENGINES, Mount
 from tests.origins.servers import SHARES, run
-from tests.origins.sites import on
+from tests.origins.sites import YEAR_S, on
 from tests.semantics.sites import PROMISED_S, outcome
 
 
 def fill(site, folder, version):
     for name in "same", "sub/same", version:
-        site.put_old(f"{folder}/{name}", version.encode())
+        site.put_old(f"{folder}/{name}", version.encode(), YEAR_S * (1 + (version == "old")))
 
 
 def shown(fast):
@@ -46,15 +46,27 @@ def fast(request, site, tmp_path):
         yield mount
 
 
-@on("local", "nfs3", "nfs4", "samba", heavy=["like-nfs"], engines=["plain"], own=True)
+@on("local", "nfs3", "nfs4", "samba", heavy=["like-nfs", "sshfs"], engines=["plain"], own=True)
 @pytest.mark.parametrize("change", [swap, make_again])
 def test_the_mount_follows_the_origins_path(site, fast, change):
+    site.tick()
     change(site)
     os.listdir(site.origin)  # until then, an NFS client itself still shows the old folder
     site.soon(lambda: shown(fast) == tree("new"))
     (fast / "written").write_bytes(b"through")
     assert (site.data / "data/written").read_bytes() == b"through"
     assert fast.status()["warnings"] == []
+
+
+@on("sshfs", engines=["direct"], own=True)
+def test_a_swap_is_seen_although_the_new_folder_takes_the_inode_number(site):
+    site.put_old("sub/f", b"old")
+    os.utime(site.data, (1e9, 1e9))
+    site.notice()
+    assert site.read("sub/f") == b"old"
+    os.rename(site.data, site.data.with_name("retired"))
+    site.put("sub/f", b"new")
+    site.soon(lambda: os.listdir(site.fast) == ["sub"] and site.read("sub/f") == b"new")
 
 
 @on("local", "nfs4", engines=["plain"])
