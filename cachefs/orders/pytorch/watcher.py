@@ -20,6 +20,7 @@ from cachefs.printable import printable
 
 LEARN_EVERY_S = 0.1
 COUNT_EVERY_S = 5.0
+LONGEST_REST_S = 5.0  # the mount keeps only so many opens for a reader that is late
 MAX_MARKS = 256  # only the second epoch's is needed, but which that is shows only at the end
 FINISH_TIMEOUT_S = 5.0  # a stuck daemon must not keep the command from returning
 
@@ -56,21 +57,24 @@ class Watcher:
         )
 
     def _serve(self) -> None:
-        learned_at = counted_at = time.monotonic()
+        learned_at = counted_at = heard_at = time.monotonic()
         busy = False
         while True:
+            # A notebook may sit for days after a look at one batch.
+            rest_s = min(max(time.monotonic() - heard_at, LEARN_EVERY_S), LONGEST_REST_S)
             with contextlib.suppress(queue.Empty):
-                event = self._listener.events.get(timeout=0 if busy else LEARN_EVERY_S)
+                event = self._listener.next_event(0 if busy else rest_s)
                 if event is None:
                     break
                 self._handle(event)
+                heard_at = time.monotonic()
             busy, now = False, time.monotonic()
             if self._planning:
                 with self._contained():
                     if now - learned_at >= LEARN_EVERY_S:
                         learned_at = now
                         self._planner.learn()
-                    if now - counted_at >= COUNT_EVERY_S:
+                    if heard_at - counted_at >= COUNT_EVERY_S:
                         counted_at = now
                         self._planner.mounts.count_traffic()
                     busy = self._planner.work()
