@@ -243,6 +243,13 @@ def name_process(name: str) -> None:
     _checked(_libc.prctl(15, name.encode()))
 
 
+def reuse_freed_memory() -> None:
+    """For a short-lived process that makes many large arrays: fresh pages cost a fault each."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(-3, 32 << 20)  # bytes from which an allocation is mapped
+        _libc.mallopt(-1, 64 << 20)  # free bytes that a heap keeps
+
+
 def keep_heaps_small() -> None:
     """glibc gives threads their own heaps, and lets each stay as large as it ever was."""
     if hasattr(_libc, "mallopt"):

@@ -31,12 +31,12 @@ FOUND, SEARCHING, NO_MATCH, NO_LIST, UNSHUFFLED = (
 )
 
 _CPU_SHARE = 0.015  # of a core, over time, for searches that find nothing
-_SAMPLES_PER_BURST_S, _BURST_S = 60_000, (2.0, 10.0)  # a long list is worth more at once
+_SAMPLES_PER_BURST_S, _BURST_S = 60_000, (3.0, 10.0)  # a long list is worth more at once
 _GRACE_S = 1.0  # beyond the burst, for the next epoch of a shuffle that is known
 _OPENS_TO_GLANCE, _OPENS_TO_SEARCH = 8, 32
 _MOST_DATASETS, _MOST_SIGHTINGS = 3, 12
 # Of the global streams: before the small seeds; for each start. Later ones are tried only once.
-_FIRST_STRETCHES, _EARLY_STRETCHES = 36, 96
+_FIRST_STRETCHES, _EARLY_STRETCHES = 33, 96
 _REST_S, _TIRED_REST_S, _WATCH_S, _IDLE_S = 0.01, 0.2, 0.25, 5.0
 _LIFE_S, _LIFE_WITH_TRACKS_S = 60.0, 3600.0  # after the last open
 

@@ -17,13 +17,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from cachefs.infer.evidence import FEWEST_SAMPLES
-from cachefs.infer.samples import Layout, Test
+from cachefs.infer.samples import Layout, Test, passing
 from cachefs.infer.service import Service
 from cachefs.infer.shuffles import Indices
 from cachefs.limits import available_memory_bytes
 from cachefs.state.columns import ROOT
 from cachefs.state.tables import Tables
-from cachefs.tree.listing_store import DT_DIR, DT_REG, Listing
+from cachefs.tree.listing_store import DT_DIR, DT_REG, OFFSET_BITS, RECORD, VERSION
 
 MOST_FILES = 20_000_000
 _RAM_PER_FILE_BYTES = 1024  # a few times what it takes, as that memory is the job's too
@@ -40,7 +40,7 @@ class Catalogue(Protocol):
 
     entries: np.ndarray  # 0 where not known
 
-    def paths(self, rows: Indices) -> list[bytes]: ...
+    def paths(self, rows: Indices) -> np.ndarray: ...
 
     def rows(self, entries: Iterable[int]) -> dict[int, int]:
         """For those of them that it has."""
@@ -67,7 +67,8 @@ class FileList:
 
     def paths(self, rows: Indices) -> list[bytes]:
         """Of these samples' files."""
-        return [path for first in self.catalogue.paths(rows) for path in self.layout.paths(first)]
+        firsts = self.catalogue.paths(rows).tolist()
+        return [path for first in firsts for path in self.layout.paths(first)]
 
     def indices(self, entries: Iterable[int]) -> dict[int, int]:
         """For those of them that are its samples."""
@@ -102,7 +103,7 @@ class Lists:
             self.most_files = max(self.most_files, len(files))
             warmed = self._catalogue(number, functools.partial(_Warmed, self._tables, files))
             yield from self._lists(number, warmed, layout)
-        if samples := list(filter(layout.tests()[0], opened)):
+        if samples := passing(layout.tests()[0], opened):
             # The latest only, as a script may have read other files before its first sample.
             root = os.path.commonpath(
                 [os.path.dirname(path) for path in samples[len(samples) // 4 :]]
@@ -142,8 +143,9 @@ class _Warmed:
     def __init__(self, tables: Tables, entries: np.ndarray) -> None:
         self._tables, self.entries = tables, entries
 
-    def paths(self, rows: Indices) -> list[bytes]:
-        return [path_of(self._tables, entry) for entry in self.entries[rows].tolist()]
+    def paths(self, rows: Indices) -> np.ndarray:
+        paths = [path_of(self._tables, entry) for entry in self.entries[rows].tolist()]
+        return np.array(paths, "S")
 
     def rows(self, entries: Iterable[int]) -> dict[int, int]:
         rows = np.flatnonzero(np.isin(self.entries, np.fromiter(entries, np.uint32)))
@@ -153,7 +155,7 @@ class _Warmed:
         rows = np.arange(len(self.entries))
         spots = self.paths(rows[np.arange(_SPOT_CHECKS) * (len(rows) - 1) // (_SPOT_CHECKS - 1)])
         for test in layout.tests():
-            yield rows if all(map(test, spots)) else rows[_passing(self, test)]
+            yield rows if test(spots).all() else rows[_passing(self, test)]
 
 
 class _Walk:
@@ -163,6 +165,7 @@ class _Walk:
         self._tables, self._keeper, self._root = tables, keeper, root
         entry = functools.reduce(tables.find, root.split(b"/"), ROOT) if root else ROOT
         self._pending = [(entry, root)]
+        self._listings: dict[int, bytes] = {}  # of the next of those
         self._folders: dict[bytes, range] = {}  # their rows
         self._pieces: list[np.ndarray] = [np.zeros(0, "S1")]
         self._listed: list[np.ndarray] = [np.zeros(0, np.int64)]  # the rows in listing order
@@ -177,10 +180,14 @@ class _Walk:
                 self._pieces, self._listed = [], [np.concatenate(self._listed)]
                 self.entries, self.is_done = np.zeros(self.count, np.uint32), True
                 return
+            if self._pending[-1][0] not in self._listings:
+                coming = [folder for folder, _ in self._pending[: -_FOLDERS_AT_ONCE - 1 : -1]]
+                wanted = [folder for folder in coming if folder not in self._listings]
+                self._listings.update(zip(wanted, self._keeper.listings(wanted), strict=False))
             self._add(*self._pending.pop())
 
-    def paths(self, rows: Indices) -> list[bytes]:
-        return self._paths[rows].tolist()
+    def paths(self, rows: Indices) -> np.ndarray:
+        return self._paths.take(rows)
 
     def rows(self, entries: Iterable[int]) -> dict[int, int]:
         found = {}
@@ -206,22 +213,20 @@ class _Walk:
                     yield from (rows[each[rows]] for rows in self._orders())
 
     def _add(self, folder: int, path: bytes) -> None:
-        value = folder and self._keeper.listing(folder)
-        start, names, folders = path + b"/" * bool(path), [], []
-        for name, _, kind in Listing(value) if value else ():
-            if name.startswith(b"."):
-                continue
-            entry = 0 if kind == DT_REG else self._tables.find(folder, name)
-            if kind == DT_DIR or (entry and self._keeper.listing(entry)):
-                folders.append((entry, start + name))
-            else:
-                names.append(start + name)
-        self._pending += reversed(folders)
-        if names:
-            paths = np.array(names)
-            order = paths.argsort()
+        if not (listing := self._listings.pop(folder)):
+            return
+        start, (names, kinds) = path + b"/" * bool(path), _columns(listing)
+        is_file = names.view(np.uint8)[:: names.itemsize] != ord(".")
+        for at in np.flatnonzero(is_file & (kinds != DT_REG))[::-1].tolist():
+            name = bytes(names[at])
+            entry = self._tables.find(folder, name)
+            if kinds[at] == DT_DIR or (entry and self._keeper.listings([entry])[0]):
+                self._pending.append((entry, start + name))
+                is_file[at] = False
+        if len(names := names[is_file]):
+            order = names.argsort()
             self._folders[path] = range(self.count, self.count + len(names))
-            self._pieces.append(paths[order])
+            self._pieces.append(_joined(start, names.take(order)))
             self._listed.append(self.count + order.argsort())
             self.count += len(names)
 
@@ -254,10 +259,35 @@ def path_of(tables: Tables, entry: int) -> bytes:
     return b""
 
 
+def _columns(listing: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Its names and their types, several times as fast as record by record.
+
+    A record is known by its second word, the cookie, which says where its third word makes it end.
+    """
+    words, head = np.frombuffer(listing, "<u8", offset=VERSION.size), RECORD.size // 8
+    if not len(words):
+        return np.zeros(0, "S1"), words
+    widths = (words[2:] & 0xFFFFFFFF) + 7 >> 3
+    ends = (np.arange(head, head + len(widths), dtype=np.uint64) + widths) * 8
+    tag = np.uint64(int(words[1]) >> OFFSET_BITS << OFFSET_BITS)
+    starts = np.flatnonzero(words[1:-1] == ends | tag)
+    widths = widths[starts]
+    names = np.zeros((len(starts), int(widths.max())), "<u8")
+    for column in range(names.shape[1]):
+        names[:, column] = words.take(starts + head + column, mode="clip") * (widths > column)
+    return names.view(f"S{8 * names.shape[1]}").ravel(), words[starts + 2] >> 32
+
+
+def _joined(start: bytes, names: np.ndarray) -> np.ndarray:
+    paths = np.empty(len(names), [("start", "S", len(start)), ("name", names.dtype)])
+    paths["start"], paths["name"] = start, names
+    return paths.view(f"S{paths.itemsize}")
+
+
 def _passing(catalogue: Catalogue, test: Test) -> np.ndarray:
     rows = np.arange(len(catalogue.entries))
     pieces = np.array_split(rows, len(rows) // _PATHS_AT_ONCE + 1)
-    return np.concatenate([np.fromiter(map(test, catalogue.paths(p)), bool) for p in pieces])
+    return np.concatenate([test(catalogue.paths(piece)) for piece in pieces])
 
 
 def _natural(folder: bytes) -> list[Any]:

@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-Test = Callable[[bytes], bool]
+import numpy as np
+
+Test = Callable[[np.ndarray], np.ndarray]  # which of these paths pass
 
 # What torchvision's ImageFolder takes.
 _IMAGES = (b".jpg", b".jpeg", b".png", b".ppm", b".bmp", b".pgm", b".tif", b".tiff", b".webp")
@@ -23,8 +25,8 @@ class Affixes(NamedTuple):
     prefix: bytes
     suffix: bytes
 
-    def fit(self, path: bytes) -> bool:
-        return path.startswith(self.prefix) and path.endswith(self.suffix)
+    def fit(self, paths: np.ndarray) -> np.ndarray:
+        return np.char.startswith(paths, self.prefix) & np.char.endswith(paths, self.suffix)
 
     def middle(self, path: bytes) -> bytes:
         return path[len(self.prefix) : len(path) - len(self.suffix)]
@@ -40,15 +42,15 @@ class Layout(NamedTuple):
     def of(cls, opened: Sequence[bytes]) -> Layout:
         paths = list(dict.fromkeys(opened))
         files = next(filter(None, map(_affixes, _groupings(paths))), ())
-        firsts = filter(cls(files, ()).is_first, paths)
+        firsts = passing(cls(files, ()).are_first, paths)
         counts = Counter(os.path.splitext(path)[1].lower() for path in firsts).most_common()
         return cls(files, tuple(extension for extension, count in counts if count > 1))
 
-    def is_first(self, path: bytes) -> bool:
+    def are_first(self, paths: np.ndarray) -> np.ndarray:
         """`7_mask.png` also ends as `7.png` does, so the closest fit decides."""
-        fitting = [each for each in self.files if each.fit(path)]
-        closest = max(fitting, key=lambda each: len(b"".join(each)), default=None)
-        return not self.files or closest is self.files[0]
+        first, *others = self.files or [Affixes(b"", b"")]
+        closer = [each for each in others if len(b"".join(each)) > len(b"".join(first))]
+        return first.fit(paths) & ~np.any([each.fit(paths) for each in closer], axis=0)
 
     def paths(self, first: bytes) -> list[bytes]:
         """Of the sample that begins with this file."""
@@ -60,7 +62,7 @@ class Layout(NamedTuple):
     def tests(self) -> list[Test]:
         """How a script may have picked its samples from all files, the likeliest first."""
         if self.files:
-            return [self.is_first]
+            return [self.are_first]
         commonest = self.extensions[:1]
         kinds = [_IMAGES] if set(commonest) & set(_IMAGES) else []
         return [
@@ -68,8 +70,20 @@ class Layout(NamedTuple):
         ]
 
 
+def passing(test: Test, paths: Sequence[bytes]) -> list[bytes]:
+    array = np.array(paths, "S")
+    return array[test(array)].tolist()
+
+
 def _ending(extensions: tuple[bytes, ...]) -> Test:
-    return lambda path: path.lower().endswith(extensions)
+    def test(paths: np.ndarray) -> np.ndarray:
+        lowered = np.frombuffer(paths.tobytes().lower(), paths.dtype)  # unlike NumPy's, it is fast
+        passed = np.zeros(len(paths), bool)
+        for extension in extensions:
+            passed[~passed] = np.char.endswith(lowered[~passed], extension)
+        return passed
+
+    return test
 
 
 def _groupings(paths: list[bytes]) -> Iterator[list[list[bytes]]]:

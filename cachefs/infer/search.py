@@ -15,7 +15,7 @@ import numpy as np
 
 from cachefs.infer.evidence import Match, Sighting
 from cachefs.infer.shuffles import Kind, Shuffle, picks
-from cachefs.infer.twister import LAG, Words, draws, first_draws
+from cachefs.infer.twister import LAG, Words, draws, first_draws, heads
 
 Search = Iterator[Match | None]
 Stretch = tuple[int, int, int]  # a seed, and the start and length of some of its draws
@@ -31,9 +31,11 @@ _ULTRALYTICS_SEED = 6148914691236517205 - 1 & 0xFFFFFFFF  # without ranks
 _LIKELY_SEEDS = sorted({*range(128), *USUAL_SEEDS, _ULTRALYTICS_SEED})
 _LIKELY_PLACES = 6144  # so ranks of a very large world, and a late look
 _WORKER_SEED_DRAWS = 2  # a loader takes these from the generator before its sampler does
+_SAMPLER_SEED_DRAW = _WORKER_SEED_DRAWS + 1  # that seed is two draws, of which the second counts
 _START_PLACES = 16
+_SMALL_WORLD_PLACES = 64  # of which one rank in 16 opens enough; a third of the work of `LAG`
 _EARLY_DRAWS = 64
-_SEEDS_AT_ONCE = 1 << 13
+_SEEDS_AT_ONCE = 1 << 14
 _FIRST_STRETCH, _LONGEST_STRETCH = 1 << 12, 1 << 18
 _MOST_DRAWS = 1 << 27  # into the likeliest stream; a model takes one or two for each parameter
 _EPOCHS_AHEAD = 3
@@ -43,7 +45,7 @@ def likely_seeds(sightings: Sequence[Sighting]) -> Search:
     """What most scripts use. It takes two hundredths of a second."""
     yield from _own_seeds(sightings, _LIKELY_SEEDS, _likely_draws())
     seeds = np.array(USUAL_SEEDS, np.uint32).repeat(_EARLY_DRAWS)
-    drawn = np.concatenate([draws(seed, 0, _EARLY_DRAWS) for seed in USUAL_SEEDS])
+    drawn = heads(USUAL_SEEDS, _EARLY_DRAWS).T.ravel()
     yield among(
         sightings, drawn, lambda at: Shuffle(Kind.GLOBAL, int(seeds[at]), at % _EARLY_DRAWS)
     )
@@ -51,11 +53,16 @@ def likely_seeds(sightings: Sequence[Sighting]) -> Search:
 
 def small_seeds(sightings: Sequence[Sighting]) -> Search:
     """Samplers with a seed of their own, and `manual_seed` just before the loader starts."""
-    for start in range(0, SMALL_SEEDS, _SEEDS_AT_ONCE):
-        seeds = np.arange(start, start + _SEEDS_AT_ONCE, dtype=np.uint32)
-        drawn = first_draws(seeds, LAG)
+    pieces = np.arange(SMALL_SEEDS, dtype=np.uint32).reshape(-1, _SEEDS_AT_ONCE)
+    after_manual_seed = []
+    for seeds in pieces:
+        drawn = first_draws(seeds, _SMALL_WORLD_PLACES)
+        after_manual_seed.append(drawn[_SAMPLER_SEED_DRAW].copy())
         yield from _own_seeds(sightings, seeds.tolist(), drawn)
+    for seeds, drawn in zip(pieces, after_manual_seed, strict=True):
         yield _after_manual_seed(sightings, seeds, drawn)
+    for seeds in pieces:
+        yield from _own_seeds(sightings, seeds.tolist(), first_draws(seeds, LAG))
 
 
 def global_streams(sightings: Sequence[Sighting], stretches: Iterator[Stretch]) -> Search:
@@ -118,7 +125,7 @@ def among(
 
 @functools.cache
 def _likely_draws() -> Words:
-    return np.stack([draws(seed, 0, _LIKELY_PLACES) for seed in _LIKELY_SEEDS], axis=1)
+    return heads(_LIKELY_SEEDS, _LIKELY_PLACES)
 
 
 def _own_seeds(sightings: Sequence[Sighting], seeds: Sequence[int], drawn: Words) -> Search:
@@ -135,8 +142,9 @@ def _own_seeds(sightings: Sequence[Sighting], seeds: Sequence[int], drawn: Words
 
 
 def _after_manual_seed(sightings: Sequence[Sighting], seeds: Words, drawn: Words) -> Match | None:
-    offset = _WORKER_SEED_DRAWS + 1  # the sampler's seed is two draws, of which the second counts
-    return among(sightings, drawn[offset], lambda at: Shuffle(Kind.GLOBAL, int(seeds[at]), offset))
+    return among(
+        sightings, drawn, lambda at: Shuffle(Kind.GLOBAL, int(seeds[at]), _SAMPLER_SEED_DRAW)
+    )
 
 
 def _in_global_stream(

@@ -6,6 +6,7 @@ other threads.
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ GROUP_PREFIX = "inferred-"
 
 _MOST_WARMED = 3
 _FILES_COMPARED = 16
+_LISTED_AT_ONCE_BYTES = 1 << 20
 
 
 class Findings(NamedTuple):
@@ -84,13 +86,17 @@ class Service:
                 if _is_warmed_for(uid, plan) and plan.sealed and _share_listed(plan, entries) > 0.1
             ][:_MOST_WARMED]
 
-    def listing(self, folder: int) -> bytes | None:
-        node = self._tables.entry_node[folder]
-        try:
-            listing = self._listings.cached(node) if node else None
-        except OSError:
-            return None
-        return listing.value if listing else None
+    def listings(self, folders: Sequence[int]) -> list[bytes]:
+        """Of the first few of these entries; empty for one that the mount has not listed."""
+        values: list[bytes] = []
+        for folder in folders:
+            node, listing = self._tables.entry_node[folder], None
+            with contextlib.suppress(OSError):
+                listing = self._listings.cached(node) if folder and node else None
+            values.append(listing.value if listing else b"")
+            if sum(map(len, values)) > _LISTED_AT_ONCE_BYTES:
+                break
+        return values
 
     def register(self, paths: list[bytes]) -> list[int]:
         try:

@@ -149,8 +149,8 @@ class Tracks:
             track.head = None
 
     def _write(self, track: Track, shuffle: Shuffle, ahead: int) -> Iterator[None]:
-        keeper, samples = self._keeper, track.share.of(_order(shuffle, len(track.files)))
-        pieces = self._entries(track.files, samples)
+        keeper, parts = self._keeper, _samples(shuffle, len(track.files), track.share)
+        pieces = (piece for part in parts for piece in self._entries(track.files, part))
         name = f"{track.first.describe([track.share])}, epoch {track.epoch + ahead}"
         piece = next(pieces)
         number = keeper.open_plan(name, track.group, track.uid, piece, not ahead)
@@ -190,6 +190,15 @@ def _continues(track: Track, shuffle: Shuffle) -> bool:
         Kind.GENERATOR,
     )
     return is_alike and first.seed == shuffle.seed
+
+
+def _samples(shuffle: Shuffle, count: int, share: Share) -> Iterator[Indices]:
+    """The first few by themselves, so that fetching starts before a long list is shuffled."""
+    head: Indices = np.zeros(0, np.int64)
+    places = _SAMPLES_AT_ONCE * share.period
+    if count > max(places, _KNOWN_AT_ONCE):
+        yield (head := share.of(shuffle.order(count, places)))
+    yield share.of(_order(shuffle, count))[len(head) :]
 
 
 @functools.lru_cache(maxsize=2)  # ranks ask for the same

@@ -7,6 +7,7 @@ k + 397, so a seed's first draws cost 400 steps and no state.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
@@ -51,6 +52,15 @@ _stream = functools.lru_cache(maxsize=1024)(_Stream)
 def draws(seed: int, start: int, count: int) -> Words:
     """A stretch of what a generator yields after `manual_seed(seed)`."""
     return _stream(seed & 0xFFFFFFFF).read(start, count)
+
+
+def heads(seeds: Iterable[int], count: int) -> Words:
+    """The first `count` draws of a few seeds, a column for each."""
+    source, rows = np.random.RandomState(0), []
+    for seed in seeds:
+        source.seed(seed)  # a new generator takes ten times as long
+        rows.append(source.randint(0, 1 << 32, count, dtype=np.uint32))
+    return np.ascontiguousarray(np.transpose(rows))
 
 
 def first_draws(seeds: Words, count: int) -> Words:

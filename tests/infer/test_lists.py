@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cachefs.infer.samples import Layout
+from cachefs.infer.samples import Layout, passing
 from tests.infer.readers import assert_found, walk, write
 
 # "cat-big/" sorts before "cat/" as a string, and after it as a path.
@@ -68,6 +68,14 @@ def test_each_samples_label_is_planned_with_its_image(data, mount, warmed):
     assert_found(fast, samples)
 
 
+def test_names_of_every_length_are_read_from_a_listing(data, mount):
+    names = sorted(write(data, [f"all/{'n' * length}.wav" for length in range(1, 252)]))
+    (data / "all/empty").mkdir()
+    fast = mount(data)
+    walk(fast.path)
+    assert_found(fast, names)
+
+
 def test_a_dataset_that_has_grown_is_walked_again(data, mount):
     names = sorted(write(data, [f"clips/{n:03}.wav" for n in range(200)]))
     fast = mount(data)
@@ -96,5 +104,5 @@ def test_a_samples_files_are_learned_from_a_few(pattern):
 
     opened = [b"annotations.json", *(p for n in (17, 4, 92, 55, 8, 61) for p in sample(n) * 2)]
     layout = Layout.of([*opened, sample(3)[0]])
-    assert list(filter(layout.tests()[0], sample(700))) == sample(700)[:1]
+    assert passing(layout.tests()[0], sample(700)) == sample(700)[:1]
     assert layout.paths(sample(700)[0]) == sample(700)

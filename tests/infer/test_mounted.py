@@ -195,19 +195,35 @@ def test_off_starts_no_process(data, mount):
 def test_the_search_takes_only_idle_time_holds_nothing_and_ends_with_the_mount(fast):
     assert_found(fast, NAMES)
     [starter] = children(*fast.pids_of("keeper"))
-    [finder] = children(starter)
+    [spare, finder] = children(starter)
     assert os.sched_getscheduler(finder) == os.SCHED_IDLE
     held = {os.readlink(fd).partition(":")[0] for fd in Path(f"/proc/{finder}/fd").iterdir()}
     assert held <= {"/dev/null", "socket", "pipe"}
     fast.unmount()
-    eventually(lambda: not is_running(starter) and not is_running(finder))
+    eventually(lambda: not any(map(is_running, [starter, spare, finder])))
 
 
 def test_a_killed_search_costs_the_mount_nothing(fast):
     assert_found(fast, NAMES)
-    os.kill(children(*children(*fast.pids_of("keeper")))[0], signal.SIGKILL)
+    os.kill(children(*children(*fast.pids_of("keeper")))[-1], signal.SIGKILL)
     eventually(lambda: "pauses for a minute" in fast.log())
     assert all(fast.read(name) == name.encode() for name in NAMES)
+
+
+def test_a_killed_starter_or_spare_is_replaced(fast):
+    def spare_of(starter, dead):
+        return eventually(lambda: next((pid for pid in children(starter) if pid != dead), None))
+
+    [starter] = children(*fast.pids_of("keeper"))
+    for _ in range(2):
+        os.kill(spare := spare_of(starter, None), signal.SIGKILL)
+        spare = spare_of(starter, spare)
+        os.kill(starter, signal.SIGKILL)
+        starter = spare
+    assert_found(fast, NAMES)
+    left = [starter, *children(starter)]
+    fast.unmount()
+    eventually(lambda: not any(map(is_running, left)))
 
 
 def test_another_user_learns_nothing_of_a_readers_shuffle(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from cachefs.infer import search, twister, unseeded
+from cachefs.infer import search, tracks, twister, unseeded
 from cachefs.infer.evidence import Sighting, batches_taken
 from cachefs.infer.shuffles import Kind, Share, Shuffle
 
@@ -156,6 +156,13 @@ def test_no_false_lock_on_random_streams():
 def test_threads_that_read_the_same_files_are_no_more_evidence_than_one():
     order = Shuffle(Kind.STEPPED, 1).order(1000).tolist()
     assert not Sighting(1000, [order[:4]] * 16).match(Shuffle(Kind.STEPPED, 1))
+
+
+@pytest.mark.parametrize("share", [Share(), Share(8, 3), Share(96, 32, 32), Share(1000, 999)])
+def test_a_long_plan_made_in_parts_is_the_readers_whole_share(share):
+    shuffle = Shuffle(Kind.STEPPED, 3)
+    parts = list(tracks._samples(shuffle, 70_001, share))
+    assert np.array_equal(np.concatenate(parts), share.of(shuffle.order(70_001)))
 
 
 def test_whole_batches_dealt_to_other_machines_are_noticed():

@@ -91,6 +91,6 @@ def _endless(mount: Cachefs, dataset: Files) -> Iterator[None]:
 def _finder_cpu_s(mount: Cachefs) -> float:
     status = mount.status()
     pid = status["pids"][status["roles"].index("keeper")]
-    for _ in ("starter", "finder"):
-        pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+    for _ in ("starter", "finder"):  # each is its parent's youngest child
+        pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1])
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
