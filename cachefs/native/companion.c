@@ -5,8 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
+#include "waiting.h"
+
+enum { LOCK_PATIENCE_NS = 1000000, NS_PER_S = 1000000000 };
 enum { CROWDED_CHECKS = 3, PROCESSOR_FIELD = 37, RUNNABLE_FIELD = 3 };
 static const double FOLLOW_S = 0.002, STARVED_S = 0.25, LEAST_REST_S = 0.05, MOST_REST_S = 30;
 
@@ -20,6 +25,7 @@ static struct visit {
     bool must_rest;
 } visit;
 static double rest_s;
+static _Atomic pid_t visitor; /* the companion's thread, while it is with a reader */
 
 /* Of a file in /proc: the number behind so many spaces, counted from its last ')' if it has one. */
 static long read_field(int fd, int field) {
@@ -77,6 +83,7 @@ static bool arrive(uint32_t thread) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%u/task/%u/stat", thread, thread);
     visit.cpu = -1;
+    visitor = (pid_t)syscall(SYS_gettid);
     visit.machine_cpus = sysconf(_SC_NPROCESSORS_ONLN);
     visit.reader_fd = open(path, O_RDONLY | O_CLOEXEC); /* fails in another pid namespace */
     return visit.reader_fd > 0 && !sched_getaffinity(0, sizeof visit.allowed, &visit.allowed);
@@ -90,6 +97,7 @@ bool stay_with(uint32_t thread, uint64_t opens) {
 }
 
 void leave_reader(void) {
+    visitor = 0;
     if (visit.reader_fd > 0) {
         close(visit.reader_fd);
         sched_setaffinity(0, sizeof visit.allowed, &visit.allowed);
@@ -97,4 +105,28 @@ void leave_reader(void) {
     if (visit.must_rest)
         sleep_for(rest_s);
     visit = (struct visit){0};
+}
+
+/* Priority inheritance would not help, as the kernel passes on only real-time priorities. */
+static void free_companion(void) {
+    pid_t thread = visitor;
+    cpu_set_t ours;
+    if (!thread || thread == syscall(SYS_gettid) || sched_getaffinity(0, sizeof ours, &ours))
+        return;
+    sched_setaffinity(thread, sizeof ours, &ours);
+    sched_setscheduler(thread, SCHED_OTHER, &(struct sched_param){0}); /* needs privileges */
+    dismiss_companion();
+}
+
+void take_lock(pthread_mutex_t *lock) {
+    if (!pthread_mutex_trylock(lock))
+        return;
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long end_ns = until.tv_nsec + LOCK_PATIENCE_NS;
+    until = (struct timespec){until.tv_sec + end_ns / NS_PER_S, end_ns % NS_PER_S};
+    if (pthread_mutex_timedlock(lock, &until)) {
+        free_companion();
+        pthread_mutex_lock(lock);
+    }
 }

@@ -10,6 +10,8 @@
  */
 #pragma once
 
+#include <pthread.h>
+
 #include "shared.h"
 
 enum { COMPANION = 0, RECHECK_MS = 20 };
@@ -22,6 +24,9 @@ bool follow_reader(void);
 
 /* Gives up the CPU, and sleeps for a while if it left because the machine is crowded. */
 void leave_reader(void);
+
+/* For any loop, in place of `pthread_mutex_lock`: the holder may be a starved companion. */
+void take_lock(pthread_mutex_t *lock);
 
 /* For any loop: how many threads of the machine want a CPU now, the caller too. -1 if unknown. */
 long runnable_threads(void);

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "companion.h"
+
 enum { ATTRS_WORDS = ATTRS_BYTES / 8, MOST_LINKS_FOLLOWED = 1 << 16, PAGE_SHIFT = 12 };
 static const double FEEDER_POLL_S = 20e-6, FEEDER_PATIENCE_S = 0.1;
 
@@ -42,7 +44,7 @@ bool is_readable(uint32_t node) {
 static void leave_trail(struct event event) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* the loops share one lane */
     event.time = monotonic();
-    pthread_mutex_lock(&lock);
+    take_lock(&lock);
     memcpy(trails + *trail_ends % TRAIL_EVENTS * EVENT_BYTES, &event, EVENT_BYTES);
     *trail_ends += 1;
     pthread_mutex_unlock(&lock);

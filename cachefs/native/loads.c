@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
+#include "companion.h"
+
 enum {
     SMALL_BYTES = 256 << 10,
     RESERVED = 4, /* free buffers that no guess may take */
@@ -105,7 +107,7 @@ static struct load *find_or_start(struct extent extent, bool is_guess) {
     if (!context || whole.length > pool->buffer_bytes)
         return NULL;
     double now = monotonic();
-    pthread_mutex_lock(&lock);
+    take_lock(&lock);
     struct load *load = find(extent), *fresh = NULL;
     if (!load)
         load = fresh = is_guess ? take(pool, RESERVED, now - STALE_S) : take(pool, 0, now);
@@ -137,7 +139,7 @@ void collect_loads(void) {
     /* Whoever is woken for a load must find it either among the events or marked. */
     static pthread_mutex_t collecting = PTHREAD_MUTEX_INITIALIZER;
     struct io_event events[COLLECTED_AT_ONCE];
-    pthread_mutex_lock(&collecting);
+    take_lock(&collecting);
     for (int count = COLLECTED_AT_ONCE; count == COLLECTED_AT_ONCE;) {
         count = aio_collect(context, 0, COLLECTED_AT_ONCE, events);
         for (int n = 0; n < count; n++)
@@ -156,7 +158,7 @@ const char *loaded(const struct load *load, struct extent extent) {
 }
 
 void release_load(struct load *load, bool keep) {
-    pthread_mutex_lock(&lock);
+    take_lock(&lock);
     if (!--load->users && !keep && has_ended(load))
         give_back(load);
     pthread_mutex_unlock(&lock);

@@ -1,6 +1,7 @@
 /* Answers READ from loads, and starts the loads before it is asked wherever that has paid. */
 #include <pthread.h>
 
+#include "companion.h"
 #include "loop.h"
 #include "waiting.h"
 
@@ -51,7 +52,7 @@ static void earn_credit(uint32_t node) {
 static uint64_t extend_run(uint32_t node, uint64_t offset, uint32_t size) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static unsigned turn;
-    pthread_mutex_lock(&lock);
+    take_lock(&lock);
     struct stream *stream = streams;
     while (stream < streams + STREAMS && (stream->node != node || stream->next != offset))
         stream++;
