@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Container
 
+from cachefs.attrs import Attrs
 from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.descriptor import Descriptor
@@ -21,7 +22,7 @@ from cachefs.origin.folder import ABSENT, Origin
 from cachefs.state.columns import DIRTY, HELD, PRIVATE, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.tree.tree import Tree
-from cachefs.tree.versions import Versions
+from cachefs.tree.versions import Versions, grants_the_same
 
 READER = 0
 
@@ -40,6 +41,7 @@ class Handles:
         self._tree, self._versions = tree, versions
         self._writers: dict[int, dict[int, Descriptor]] = {}
         self._held: dict[int, Descriptor] = {}
+        self._held_under: dict[int, Attrs] = {}  # the attributes that let each be opened
         self._irreplaceable: set[int] = set()  # held nodes that may have no name to be opened by
         self._most_held = state.descriptor_limit // 4
         self._limit, self._health = state.descriptor_limit, state.health
@@ -108,6 +110,8 @@ class Handles:
         if must or node in self._held or (len(self._held) < self._most_held and self._room() > 0):
             with self._tables.lock:
                 last, self._held[node] = self._held.get(node), file
+                if file is not last:
+                    self._held_under[node] = self._tables.attrs(node)
                 if must:
                     self._irreplaceable.add(node)
                 self._editor.mark(node, HELD)
@@ -116,8 +120,9 @@ class Handles:
 
     def let_go(self, node: int) -> None:
         with self._tables.lock:
-            if node in self._irreplaceable and self._tables.open_count(node):
+            if self._is_irreplaceable(node) and self._tables.open_count(node):
                 return
+            self._held_under.pop(node, None)
             self._irreplaceable.discard(node)
             file = self._held.pop(node, None)
             self._editor.unmark(node, HELD)
@@ -134,7 +139,7 @@ class Handles:
                 return file
         held = self._held.get(node)
         of_any_version = of_any_version or self._origin.traits.is_local  # a disk has no such cache
-        is_all_we_have = node in self._irreplaceable or self._tables.has(node, DIRTY | RETIRED)
+        is_all_we_have = self._is_irreplaceable(node) or self._tables.has(node, DIRTY | RETIRED)
         if held and (
             of_any_version or is_all_we_have or held.version == self._tables.attrs(node).version
         ):
@@ -181,6 +186,12 @@ class Handles:
         if file.user is not None:
             self._editor.mark(node, PRIVATE)
         return file
+
+    def _is_irreplaceable(self, node: int) -> bool:
+        """Its file may have lost its name, or we the right to open it."""
+        then = self._held_under.get(node)
+        may_be_barred = then is not None and not grants_the_same(then, self._tables.attrs(node))
+        return may_be_barred or node in self._irreplaceable
 
     def _room(self) -> int:
         return self._most_kept - self._writer_count - len(self._held)

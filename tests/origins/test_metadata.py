@@ -84,7 +84,7 @@ def test_new_bytes_of_the_same_size_and_mtime_do_not_hide_behind_a_chmod(site, d
     assert [name for name in dataset if site.read(name) != dataset[name]] == []
 
 
-@on("local", engines=["plain"])
+@on("local", "like-nfs", engines=["plain"])
 @pytest.mark.parametrize("closed", ["d", "d/f"])
 def test_a_right_that_is_withdrawn_bars_new_opens_but_not_an_open_file(site, tmp_path, closed):
     content = site.put_old("d/f", noise(LARGE))
@@ -92,12 +92,12 @@ def test_a_right_that_is_withdrawn_bars_new_opens_but_not_an_open_file(site, tmp
     run("chown", "-R", str(ALICE), site.data)
     unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", *COMMAND]
     with (
-        Mount(site.data, tmp_path / "fast", tmp_path / "cache", command=unprivileged) as fast,
+        Mount(site.origin, tmp_path / "fast", tmp_path / "cache", command=unprivileged) as fast,
         opened(fast / "d/f") as fd,
     ):
         assert (fast.read("d/small"), os.pread(fd, 9, 0)) == (b"secret", content[:9])
         for name in closed, "d/small":
-            os.chmod(site.data / name, 0o700)
+            os.chmod(site.origin / name, 0o700)
         for name in "d/small", "d/f":
             site.soon(lambda name=name: outcome(fast.read, name) == ("errno", errno.EACCES))
         assert os.fstat(fd).st_size == LARGE
