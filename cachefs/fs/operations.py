@@ -200,6 +200,7 @@ class Operations:
             return
         file = self._handles.reach(node)
         if not os.access(file.path, mask):
+            self._origin.attrs(file, ask_server=True)  # a folder that is gone has refused nothing
             read_only = mask & os.W_OK and os.fstatvfs(file.fd).f_flag & os.ST_RDONLY
             raise OSError(errno.EROFS if read_only else errno.EACCES, "refused by the origin")
 

@@ -19,7 +19,7 @@ from cachefs.errors import changed_at_origin
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.descriptor import Descriptor
 from cachefs.origin.folder import ABSENT, Origin
-from cachefs.state.columns import DIRTY, HELD, PRIVATE, RETIRED
+from cachefs.state.columns import DIRTY, HELD, PRIVATE, RETIRED, ROOT
 from cachefs.state.mount import MountState
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions, grants_the_same
@@ -168,7 +168,8 @@ class Handles:
             # No version vouches for a file whose writers' descriptors died with a keeper.
             is_orphan = self._tables.writers[node] and node not in self._writers
             is_renumbered = self._tables.inodes[node] != seen.attrs.ino
-            if not (self._versions.is_replaced(node, seen) or (is_orphan and is_renumbered)):
+            is_another = self._versions.is_replaced(node, seen) or (is_orphan and is_renumbered)
+            if node == ROOT or not is_another:  # the root is whichever folder has the origin's path
                 file.version = self._tables.attrs(node).version
                 if file.user is not None:
                     self._editor.mark(node, PRIVATE)

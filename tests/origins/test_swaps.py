@@ -58,6 +58,14 @@ def test_the_mount_follows_the_origins_path(site, fast, change):
     assert fast.status()["warnings"] == []
 
 
+@on("local", engines=["plain"])
+def test_the_mounts_own_folder_stays_writable_through_a_swap(site, fast):
+    swap(site)
+    deadline = time.monotonic() + 0.5
+    while time.monotonic() < deadline:
+        assert os.access(fast.path, os.W_OK)
+
+
 @on("sshfs", engines=["direct"], own=True)
 def test_a_swap_is_seen_although_the_new_folder_takes_the_inode_number(site):
     site.put_old("sub/f", b"old")
