@@ -16,10 +16,11 @@ from collections.abc import Callable
 import numpy as np
 
 from cachefs.plan.follower import Follower
+from cachefs.plan.parts import Read, keys_of
 from cachefs.plan.plan import Plan
 from cachefs.plan.policy import Policy
 from cachefs.plan.room import Room, Stock
-from cachefs.state.board import TrailReader
+from cachefs.state.board import PAGE_SHIFT, TrailReader
 from cachefs.state.columns import BLOCKS, NODES, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.store.segments import disk_bytes
@@ -67,6 +68,8 @@ class Usage:
                 return
             self.read_at = now = time.monotonic()
             self._tell(self.read_listeners, events[events["block"] == 0])
+            if self._has_parts:
+                self._follow_reads(events[events["length"] != 0], now)
             events = events[events["length"] == 0]
             is_open = events["block"] == 0
             opens = events[is_open]
@@ -137,6 +140,20 @@ class Usage:
         blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
         return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
 
+    @property
+    def _has_parts(self) -> bool:
+        return any(plan.parts for plan in self.follower.plans)
+
+    def _follow_reads(self, reads: np.ndarray, now: float) -> None:
+        spans = np.stack([reads["page"].astype(np.uint64) << PAGE_SHIFT, reads["length"]], 1)
+        starts, stops = keys_of(np.asarray(self._tables.node_entry)[reads["node"]], spans)
+        seen = list(map(Read, starts.tolist(), stops.tolist()))
+        self.follower.observe_reads(seen, reads["pid"].tolist(), now)
+
+    def _keys(self, entries: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        columns = self._tables.block_start, self._tables.block_size
+        return keys_of(entries, np.stack([np.asarray(column)[blocks] for column in columns], 1))
+
     def _tell(self, listeners: list[list[np.ndarray]], events: np.ndarray) -> None:
         for listener in listeners:
             if len(listener) < _MOST_UNREAD_BATCHES:
@@ -200,4 +217,5 @@ class Usage:
             dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
             thinning=slices,
+            keys=self._keys(entries, blocks) if self._has_parts else None,
         )

@@ -161,9 +161,12 @@ def _shared(shared: Status | None) -> list[str]:
 
 def _plan(plan: Status) -> Iterator[str]:
     line = f"{plan['name']}: {plan['state']}, at {plan['position']:,} of {plan['files']:,}"
-    if plan["accuracy"] is not None:
-        line += f", predicted {plan['accuracy']:.0%} of opens"
+    has_parts = plan.get("has_parts")  # an older daemon does not say
+    if plan["accuracy"] is not None and plan["files"] > 1:  # one file has no order to predict
+        line += f", predicted {plan['accuracy']:.0%} of {'reads' if has_parts else 'opens'}"
     yield line
-    if plan["state"] in ("waiting", "following"):
+    if plan["state"] in ("waiting", "following") and has_parts:
+        yield f"  ahead of the reader: {format_count(plan['stored_ahead'], 'part')} on the SSD"
+    elif plan["state"] in ("waiting", "following"):
         stored = format_count(plan["stored_ahead"], "file")
         yield f"  ahead of the reader: {stored} on the SSD, {plan['fed_ahead']:,} in RAM"

@@ -26,7 +26,7 @@ from cachefs.fetch.prefetch import Prefetcher
 from cachefs.fetch.warm import Warming
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import Plan
-from cachefs.state.board import EVENT_DTYPE
+from cachefs.state.board import EVENT_DTYPE, PAGE_SHIFT
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.tree.listings import Listings
@@ -36,6 +36,8 @@ Reply = dict[str, Any] | tuple[dict[str, Any], bytes]
 
 # What a command's arguments must be, where they are given.
 _TYPES: dict[str, Any] = {"command": str, "plan": int, "names": (list, type(None))}
+
+_MOST_READS_TOLD = 1 << 16
 
 _JOB_KEYS = {
     "refresh": ("checked", "changed"),
@@ -104,6 +106,7 @@ class Commands:
             "relist": self._relist,
             "plan.open": self._open_plan,
             "plan.add": self._add_to_plan,
+            "plan.add_parts": self._add_parts_to_plan,
             "plan.seal": self._seal_plan,
             "plan.progress": self._progress,
             "plan.cancel": self._cancel_plans,
@@ -141,7 +144,8 @@ class Commands:
         if session.job:
             session.job.stopped = True
         with usage.lock:
-            usage.listeners[:] = [each for each in usage.listeners if each is not session.opens]
+            for listeners in usage.listeners, usage.read_listeners:
+                listeners[:] = [each for each in listeners if each is not session.opens]
             for draft in session.drafts.values():
                 if draft.fill and not draft.detached and not draft.fill.done.is_set():
                     draft.fill.stop()
@@ -209,14 +213,31 @@ class Commands:
         return session.drafts[fields["plan"]]
 
     def _add_to_plan(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        return self._add(self._draft(session, fields), channel.unpack_paths(blob), None)
+
+    def _add_parts_to_plan(
+        self, session: _Session, caller: Caller, fields: Fields, blob: bytes
+    ) -> Reply:
         draft, paths = self._draft(session, fields), channel.unpack_paths(blob)
+        if draft.fill:
+            raise CachefsError("a plan with a fill takes whole files only; open it without")
+        columns = [fields["offsets"], fields["lengths"]]
+        for column in columns:
+            is_a_column = isinstance(column, list) and len(column) == len(paths)
+            if not is_a_column or not all(type(n) is int and 0 <= n < 1 << 63 for n in column):
+                raise CachefsError(
+                    "malformed command: 'offsets' and 'lengths' need a count of bytes for each path"
+                )
+        return self._add(draft, paths, np.array(columns, np.uint64).T)
+
+    def _add(self, draft: _Draft, paths: list[bytes], spans: np.ndarray | None) -> Reply:
         if draft.plan.sealed:
             raise CachefsError("that plan is sealed")
         entries = draft.paths.register(paths)
         if draft.fill and 0 in entries:
             draft.fill.note_unregistered(paths[entries.index(0)])
         with self._usage.lock:
-            draft.plan.extend(entries)
+            draft.plan.extend(entries, spans)
         self._announce(draft)
         return {}
 
@@ -272,7 +293,8 @@ class Commands:
             usage.catch_up()
             if session.opens is None:
                 session.opens, session.lost_before = [], usage.lost_events
-                usage.listeners.append(session.opens)
+                listeners = usage.read_listeners if fields.get("reads") else usage.listeners
+                listeners.append(session.opens)
         return {}
 
     def _read_opens(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
@@ -297,9 +319,25 @@ class Commands:
             session.paths = session.paths or self._paths_for(caller)
             shown = np.array([session.paths.may_know(entry) for entry in entries.tolist()], bool)
             events, entries = events[shown], entries[shown]
-        paths = [tables.path(entry) for entry in entries.tolist()]
-        reply = {"pids": events["pid"].tolist(), "times": events["time"].tolist(), "lost": lost}
+        is_read = events["length"] != 0
+        opens, paths = events[~is_read], map(tables.path, entries[~is_read].tolist())
+        reply = {"pids": opens["pid"].tolist(), "times": opens["time"].tolist(), "lost": lost}
+        if is_read.any():
+            reply["reads"] = self._describe_reads(events[is_read][-_MOST_READS_TOLD:])
         return reply, channel.pack_paths(paths)
+
+    def _describe_reads(self, reads: np.ndarray) -> dict[str, Any]:
+        tables = self._tables
+        nodes, files = np.unique(reads["node"], return_inverse=True)
+        return {
+            "paths": [os.fsdecode(tables.path(tables.node_entry[n])) for n in nodes.tolist()],
+            "sizes": np.asarray(tables.sizes)[nodes].tolist(),
+            "files": files.tolist(),
+            "pids": reads["pid"].tolist(),
+            "times": reads["time"].tolist(),
+            "offsets": (reads["page"].astype(np.int64) << PAGE_SHIFT).tolist(),
+            "lengths": reads["length"].tolist(),
+        }
 
     def _start_job(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
         name = fields["command"]

@@ -125,16 +125,19 @@ class Status:
         follower = self._usage.follower
         if not follower.plans:
             return "no plan"
-        if follower.recent_predicted > 0.2 * follower.recent_opens:
+        opens = follower.recent_opens + follower.recent_seeks
+        if follower.recent_predicted > 0.2 * opens:
             return "following"
-        return "order differs" if follower.recent_opens >= _OPENS_TO_JUDGE else WAITING
+        return "order differs" if opens >= _OPENS_TO_JUDGE else WAITING
 
     def _plan(self, plan: Plan, caller: Caller | None) -> dict[str, Any]:
         tables = self._state.tables
         ahead = plan.files[plan.front : plan.front + _MOST_POSITIONS_COUNTED]
         nodes = tables.nodes_of(ahead)
         stored = tables.how_stored(nodes) >= Stored.START
-        ready = stored | (nodes == 0) & (np.arange(len(ahead)) < plan.fetched_to - plan.front)
+        is_whole = plan.are_whole(slice(plan.front, plan.front + len(ahead)))
+        dealt_with = np.arange(len(ahead)) < plan.fetched_to - plan.front
+        ready = np.where(is_whole, stored | (nodes == 0) & dealt_with, dealt_with)
         may_see = caller is None or caller.is_owner or caller.uid == plan.uid
         return {
             "id": plan.number,
@@ -142,8 +145,9 @@ class Status:
             "group": plan.group if may_see else None,
             "state": plan.state,
             "files": len(plan),
+            "has_parts": plan.parts is not None,
             "position": plan.front,
             "stored_ahead": int(np.argmin(np.append(ready, False))),
-            "fed_ahead": int((np.asarray(tables.fed)[nodes] == FED).sum()),
+            "fed_ahead": int((np.asarray(tables.fed)[nodes[is_whole]] == FED).sum()),
             "accuracy": plan.predicted / plan.opens if plan.opens else None,
         }

@@ -196,7 +196,10 @@ class _Operations:
         self._opened(path, info, found[0], handle)
 
     def read(self, path: str | None, size: int, offset: int, info: Any) -> bytes:
-        data = self._reading.read(self._open[info.fh][0], offset, size)
+        node, caller = self._open[info.fh][0], _caller()
+        with self._tables.lock:
+            self._hits.note_read(node, offset, size, caller.pid, caller.uid)
+        data = self._reading.read(node, offset, size)
         self._inodes.require_current(info.fh, is_read=True)
         return data
 

@@ -47,7 +47,8 @@ class Bottleneck:
         if samples and now - samples[-1].at < _SAMPLE_S:
             return
         board, usage = self._board, self._usage
-        plans = [plan for plan in usage.follower.plans if plan.state == FOLLOWING]
+        # The loader's speed is told by its opens, which a reader of parts does not make.
+        plans = [p for p in usage.follower.plans if p.state == FOLLOWING and not p.parts]
         if not plans or now - usage.read_at > 4 * _SAMPLE_S:
             samples.clear()
             return

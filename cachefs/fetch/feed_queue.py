@@ -25,7 +25,7 @@ from cachefs.fetch.lookahead import READER_PAUSE_S, LookAhead
 from cachefs.hits.hits import MOST_FED_BYTES
 from cachefs.origin.workers import Task, Workers
 from cachefs.plan.plan import ASKED, FOLLOWING, SEEN, Plan
-from cachefs.state.board import FEEDER_LANE
+from cachefs.state.board import EVENT_DTYPE, FEEDER_LANE
 from cachefs.state.columns import BARS_OPEN, FED, QUEUED, Count, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Stored
@@ -44,7 +44,8 @@ _REFEED_S = 0.25
 _DISTRUST_S = 600.0
 _TICKS_PER_LEAD = 6
 _PIPE_ENTRIES = 1024  # a write of at most PIPE_BUF is whole or not at all
-_NO_NODES = np.zeros(0, np.uint32)
+_UNFED_ONE_IN = 32  # large files, since how much is read of one shows only if it is not fed
+_NO_EVENTS = np.zeros(0, EVENT_DTYPE)
 
 
 @dataclass
@@ -79,9 +80,8 @@ class FeedQueue:
         self._dropped = 0
         self._lead_bytes = _MOST_LEAD_BYTES
         self._bulk_load = BulkLoad(state, self._queue)
-        self._opens: list[np.ndarray] = []
-        if self._feeds:
-            usage.listeners.append(self._opens)
+        self._events: list[np.ndarray] = []
+        usage.read_listeners.append(self._events)
 
     def tick(self) -> None:
         usage = self._usage
@@ -94,15 +94,17 @@ class FeedQueue:
                 self._aged_at = now
                 self._age(now)
                 self._longest_tick_s = self._affordable_tick_s()
+            events = np.concatenate([_NO_EVENTS, *self._events])
+            self._events.clear()
+            self._lookahead.habits.note(events)
             delays = usage.follower.delays()
             leads = self._leads(delays, now)
             self._notice_drops(dropped, leads, now)
             for plan, (start, stop) in leads.items():
                 self._run_ahead(plan, start, stop, self._lead_bytes // len(leads))
-            opened = np.concatenate([_NO_NODES, *(opens["node"] for opens in self._opens)])
-            self._opens.clear()
             is_order_known = bool(leads) and usage.follower.stray_share < 0.5
-        self._bulk_load.step(opened, is_order_known, now)
+        if self._feeds:
+            self._bulk_load.step(events["node"][events["length"] == 0], is_order_known, now)
         if any(plan.fetched_to < len(plan) for plan in delays):
             self._lookahead.wake()
         self._bottleneck.sample(now)
@@ -135,7 +137,7 @@ class FeedQueue:
         usage = self._usage
         plans = usage.follower.plans
         if plans:
-            file_bytes = usage.mean_bytes(plans[-1].files[:256])
+            file_bytes = usage.room.item_bytes(plans[-1:])
             # A plan is passed over once others have read a cacheful, or as much as it lists.
             patience = min(self._space.capacity_bytes // file_bytes, max(map(len, plans)))
             usage.follower.age(now, max(patience, 64))
@@ -205,13 +207,17 @@ class FeedQueue:
             expiring = tables.are_expiring(entries, 10 * _LEAD_S) | tables.have(nodes, BARS_OPEN)
             expiring &= how != Stored.NOTHING
             if expiring.any():
-                self._renew(entries[expiring].tolist())
+                self._renew(list(dict.fromkeys(entries[expiring].tolist())))
         if not self._feeds:
             return
-        within = (
-            np.cumsum(np.minimum(np.asarray(tables.sizes)[nodes], MOST_FED_BYTES)) <= most_bytes
-        )
+        # A part's file is open, and then only the reader's side can put pages into RAM safely.
+        is_whole = plan.are_whole(positions)
+        sizes = np.asarray(tables.sizes)[nodes] * is_whole
+        within = is_whole & (np.cumsum(np.minimum(sizes, MOST_FED_BYTES)) <= most_bytes)
         due = within & stored & (fresh_s > 0) & (plan.marks[positions] & (ASKED | SEEN) == 0)
+        for place in np.flatnonzero(due & (sizes > tables.block_bytes)).tolist():
+            habit = self._lookahead.habits.of(plan, int(entries[place]))
+            due[place] = bool(habit and habit.is_whole and (positions[place] + 1) % _UNFED_ONE_IN)
         positions, entries, nodes = positions[due], entries[due], nodes[due]
         fed = np.asarray(tables.fed)
         if time.monotonic() > self._ram_doubted_until:

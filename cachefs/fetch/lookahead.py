@@ -4,10 +4,14 @@ Within the *window* a file is fetched whatever that pushes out. Beyond it, only 
 this epoch has no use for, such as that of files already read, and only up to the plan's share, so
 running far ahead costs no second fetch. As a plan nears its end, the window reaches into the plans
 that wait. Nothing is fetched for a reader that has stopped.
+
+Of a large file, as much is fetched as the reader's habit is to read. Parts of files are fetched
+within the window only: neighbours share pages, and only the window keeps those.
 """
 
 from __future__ import annotations
 
+import functools
 import stat
 import threading
 import time
@@ -16,6 +20,7 @@ from collections.abc import Callable
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
+from cachefs.fetch.habits import Habits
 from cachefs.fetch.prefetch import Prefetcher
 from cachefs.origin.caller import Caller
 from cachefs.origin.workers import Backlog
@@ -30,6 +35,7 @@ READER_PAUSE_S = 2.0  # a reader that has been quiet for longer has stopped
 _SCAN_POSITIONS = 4096
 _BATCH_FILES = 64
 _SPARE_RECOUNT_S = 0.05
+_LEAST_ASKED_SHARE = 0.6  # of parts; a reader who finds more in RAM is cheaper to serve on demand
 
 
 class LookAhead:
@@ -46,6 +52,7 @@ class LookAhead:
         self._paths: dict[Plan, Paths] = {}  # each resolves as the plan's user
         self._cache, self._space, self._usage = cache, space, usage
         self._ttl_s = state.config.ttl_s
+        self.habits = Habits(state.tables, usage.follower)
         self._backlog = Backlog()
         self._wake = threading.Event()
         self._spare_bytes, self._recount_at = 0, 0.0
@@ -78,6 +85,8 @@ class LookAhead:
 
     def _is_wanted(self, plan: Plan) -> bool:
         if plan.state == FOLLOWING:
+            if plan.parts and plan.parts.asked_share < _LEAST_ASKED_SHARE:
+                return False
             return time.monotonic() - plan.active_at < READER_PAUSE_S
         return plan.is_live and not plan.paused
 
@@ -85,10 +94,10 @@ class LookAhead:
         tables = self._tables
         prefetcher = self._prefetcher
         with self._usage.lock:
-            cursor = plan.fetched_to
+            cursor, revision = plan.fetched_to, plan.revision
             start = max(cursor, plan.rear)
             stop = min(start + _SCAN_POSITIONS, len(plan))
-            if plan.state != FOLLOWING:
+            if plan.state != FOLLOWING or plan.parts:
                 stop = min(stop, window_end)
             if start >= stop:
                 return False
@@ -107,16 +116,25 @@ class LookAhead:
             if start >= window_end and self._room_for(plan) <= 0:
                 return False
 
-        resolved = prefetcher.each(lambda e: self._resolve(plan, e), entries.tolist(), True)
+        listed = list(dict.fromkeys(entries.tolist()))
+        found = prefetcher.each(lambda entry: self._resolve(plan, entry), listed, True)
+        resolved = map(dict(zip(listed, found, strict=True)).__getitem__, entries.tolist())
         chosen = []
         for position, entry in zip(positions.tolist(), resolved, strict=True):
             node = 0 if isinstance(entry, OSError) or entry <= 0 else tables.entry_node[entry]
             if not stat.S_ISREG(tables.modes[node]):
                 continue
-            if tables.node_entry[node] != plan.file_at[position]:
+            part = plan.part(position)
+            if part and tables.sizes[node] <= tables.block_bytes:
+                part = None  # a small file is followed by its open, which fetches all of it
+            if (tables.node_entry[node], part) != (plan.files[position], plan.part(position)):
                 with self._usage.lock:
-                    plan.replace(position, tables.node_entry[node])
-            if blocks := prefetcher.lacking(node, window_bytes // 2):
+                    plan.replace(position, tables.node_entry[node], is_whole=not part)
+            blocks = self._lacking(plan, node, part, window_bytes // 2, position < window_end)
+            if blocks is None:
+                stop = position
+                break
+            if blocks:
                 cost = prefetcher.cost(node, blocks)
                 if position >= window_end and cost > self._room_for(plan):
                     stop, self._allowed[plan] = position, 0
@@ -124,11 +142,37 @@ class LookAhead:
                 self._spare_bytes -= cost
                 self._allowed[plan] = self._allowed.get(plan, 0) - cost
                 chosen.append((node, blocks))
-        prefetcher.fetch(chosen, self._backlog, lambda: plan.is_live, lambda *_: None, urgent=True)
+        is_wanted = functools.partial(self._is_still_wanted, plan, revision)
+        prefetcher.fetch(chosen, self._backlog, is_wanted, lambda *_: None, urgent=True)
         with self._usage.lock:
-            if plan.fetched_to == cursor:  # else the reader went back meanwhile
+            if (plan.fetched_to, plan.revision) == (cursor, revision):  # else it must look anew
                 plan.fetched_to = stop
         return stop > start
+
+    def _lacking(
+        self, plan: Plan, node: int, part: range | None, most_bytes: int, is_in_window: bool
+    ) -> list[range] | None:
+        """What to fetch for one position. None if it is too early to tell."""
+        tables, prefetcher = self._tables, self._prefetcher
+        entry, size = tables.node_entry[node], tables.sizes[node]
+        if part:
+            return prefetcher.lacking_in(node, part.start, min(part.stop, part.start + most_bytes))
+        if size <= tables.block_bytes:
+            return prefetcher.lacking(node, most_bytes)
+        habit = self.habits.of(plan, entry)
+        if habit is None and not is_in_window:
+            return None
+        if habit is None and self.habits.is_video(entry):
+            return []
+        if habit is None or habit.is_whole:
+            return prefetcher.lacking(node, most_bytes)
+        head_bytes = min(habit.head_bytes, most_bytes)
+        tail = max(size - min(habit.tail_bytes, most_bytes), head_bytes)
+        head = prefetcher.lacking_in(node, 0, head_bytes)
+        return head + prefetcher.lacking_in(node, tail, size) if tail < size else head
+
+    def _is_still_wanted(self, plan: Plan, revision: int) -> bool:
+        return plan.is_live and revision == plan.revision
 
     def _resolve(self, plan: Plan, entry: int) -> int:
         paths = self._paths[plan]

@@ -113,7 +113,8 @@ class Prefetcher:
     ) -> None:
         """Queue these nodes' blocks. Each is skipped if no longer `wanted` when its turn comes."""
         if self.pace.may_have_arm:
-            files = sorted(files, key=lambda file: self._position(file[0]))
+            position = functools.cache(self._position)  # a file may come with many parts
+            files = sorted(files, key=lambda file: (position(file[0]), file[1][0].start))
         elif not urgent:  # on a busy machine a disk passes for a network, and this order is free
             files = sorted(files, key=lambda file: self._tables.inodes[file[0]])
         tasks: list[Task] = []

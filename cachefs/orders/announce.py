@@ -9,21 +9,23 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cachefs.channel import Channel, ChannelError, Mount, below, list_mounts, pack_paths
 
 PATHS_PER_MESSAGE = 2048  # 8 MiB at PATH_MAX, half of what a message may hold
 
 AnyPath = str | bytes | os.PathLike
+Part = tuple[bytes, int, int]  # a place, an offset and a length
 
 _log = logging.getLogger("cachefs")
 _said: set[str] = set()
 
 
 def announce(
-    paths: Iterable[AnyPath],
+    paths: Iterable[AnyPath | tuple[AnyPath, int, int]],
     *,
     name: str | None = None,
     group: str | None = None,
@@ -32,8 +34,9 @@ def announce(
     """Tell cachefs that `paths` are about to be read in this order. Returns how many it was told.
 
     Paths are what the loader passes to `open`; relative ones start at `base`, else at the
-    working folder. `name` labels the plan in `cachefs status`. Give one reader's successive
-    epochs the same `group`, and each is dropped as soon as the next is being read.
+    working folder. For a sample inside a large file, give `(path, offset, length)` in bytes.
+    `name` labels the plan in `cachefs status`. Give one reader's successive epochs the same
+    `group`, and each is dropped as soon as the next is being read.
 
     The call does not wait for any file. It is only a hint, so it never fails for want of a
     mount: paths outside one are skipped, and trouble is logged once to the `cachefs` logger.
@@ -44,8 +47,7 @@ def announce(
     folder = os.fsencode(base)
     with contextlib.suppress(FileNotFoundError):  # the working folder was deleted
         folder = os.path.join(os.getcwdb(), folder)
-    joined = (os.path.join(folder, os.fsencode(path)) for path in paths)
-    places = filter(None, (locator.place(path) for path in joined if path.startswith(b"/")))
+    places = _placed(paths, folder, locator)
     with contextlib.ExitStack() as sessions:
         plan = Announcement(
             lambda mount: sessions.enter_context(Channel(locator.mounts[mount].mountpoint)),
@@ -60,6 +62,35 @@ def announce(
             _warn_once(f"the order was not announced: {error}")
             return 0
     return plan.files
+
+
+def _placed(items: Iterable[object], folder: bytes, locator: Locator) -> Iterator[bytes | Part]:
+    """Those that are on a mount."""
+    for item in items:
+        path, span = (item, None) if isinstance(item, str | bytes) else _checked(item)
+        path = os.path.join(folder, os.fsencode(path))
+        place = locator.place(path) if path.startswith(b"/") else None
+        if place and span is None:
+            yield place
+        elif place and span and span[1]:
+            yield place, *span
+
+
+def _checked(item: object) -> tuple[AnyPath, tuple[int, int] | None]:
+    if isinstance(item, os.PathLike):
+        return item, None
+    expected = "announce() takes paths, or (path, offset, length) with whole numbers of bytes"
+    if not isinstance(item, tuple | list) or len(item) != 3 or not isinstance(item[0], AnyPath):
+        raise TypeError(f"{expected}, not {item!r:.200}")
+    try:
+        offset, length = map(operator.index, item[1:])
+    except TypeError:
+        raise TypeError(f"{expected}, not {item!r:.200}") from None
+    if min(offset, length) < 0 or offset + length >= 1 << 63:
+        raise ValueError(
+            f"announce() needs an offset and a length from 0 up to 2**63: {item!r:.200}"
+        )
+    return item[0], (offset, length)
 
 
 def _warn_once(message: str) -> None:
@@ -148,20 +179,30 @@ class Announcement:
         self._plans: dict[int, tuple[Channel, int]] = {}
         self.files = 0
 
-    def add(self, places: list[bytes]) -> None:
-        parts: dict[int, list[bytes]] = {}
-        for mount, path in map(split_place, places):
-            parts.setdefault(mount, []).append(path)
-        for mount, paths in parts.items():
+    def add(self, items: Sequence[bytes | Part]) -> None:
+        by_mount: dict[int, list[Part]] = {}
+        for item in items:
+            place, offset, length = (item, 0, 0) if isinstance(item, bytes) else item
+            mount, path = split_place(place)
+            by_mount.setdefault(mount, []).append((path, offset, length))
+        for mount, its in by_mount.items():
             channel, plan = self._plans.get(mount) or self._open(mount)
-            for start in range(0, len(paths), PATHS_PER_MESSAGE):
-                piece = pack_paths(paths[start : start + PATHS_PER_MESSAGE])
-                channel.call("plan.add", piece, plan=plan)
-        self.files += len(places)
+            for start in range(0, len(its), PATHS_PER_MESSAGE):
+                paths, offsets, lengths = zip(*its[start : start + PATHS_PER_MESSAGE], strict=True)
+                if any(lengths):
+                    spans = {"offsets": offsets, "lengths": lengths}
+                    channel.call("plan.add_parts", pack_paths(paths), plan=plan, **spans)
+                else:
+                    channel.call("plan.add", pack_paths(paths), plan=plan)
+        self.files += len(items)
 
     def seal(self) -> None:
         for channel, plan in self._plans.values():
             channel.call("plan.seal", plan=plan, detach=True)
+
+    def cancel(self) -> None:
+        for channel, _ in self._plans.values():
+            channel.call("plan.cancel", names=[self._name], group=self._group)
 
     def _open(self, mount: int) -> tuple[Channel, int]:
         channel = self._session(mount)

@@ -5,16 +5,20 @@ position says little. But each *thread* moves through its own plan in small forw
 through any other at random. A thread that takes a few such steps is locked to that plan, and a
 plan's place is the span of the threads locked to it. Nothing here only ever moves forward, so a
 wrong guess, a restart or a repeated epoch heals within a few opens. The caller serialises calls.
+
+A plan's parts of files are followed in the same way, by reads in place of opens.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from cachefs.plan.parts import Read
 from cachefs.plan.plan import DONE, DORMANT, FOLLOWING, SEEN, WAITING, Plan
 
 _EVEN_STEPS_TO_LOCK, _UNEVEN_STEPS_TO_LOCK = 2, 6
@@ -47,6 +51,7 @@ class Follower:
         self.plans: list[Plan] = []  # oldest first
         self._opens = self._strays = 0  # all opens; those that no plan predicted
         self.recent_opens = self.recent_predicted = 0.0  # since the newest plan, fading
+        self.recent_seeks = 0.0  # likewise: in open files, which a plan names only as a whole
         self._lately_opens = self._lately_predicted = 0.0  # the same, whatever came and went
         self._numbers = itertools.count(1)
         self._readers: dict[int, _Reader] = {}
@@ -77,7 +82,7 @@ class Follower:
     def add(self, plan: Plan, now: float) -> None:
         self.plans.append(plan)
         self._note_activity(plan, now)
-        self.recent_opens = self.recent_predicted = 0.0
+        self.recent_opens = self.recent_predicted = self.recent_seeks = 0.0
         self._renew_patience()
         if len(self.plans) > _MOST_PLANS:
             self.remove(min(self.plans, key=lambda other: other.active_at))
@@ -89,7 +94,7 @@ class Follower:
         self._recall_company(plan, plan.active_at)
         for other in list(self.plans):
             twin = other is not plan and other.sealed and other.shares_group(plan)
-            if twin and other.state != FOLLOWING and np.array_equal(other.files, plan.files):
+            if twin and other.state != FOLLOWING and other.has_order_of(plan):
                 self.remove(other)
         if not len(plan):
             self.remove(plan)
@@ -114,7 +119,7 @@ class Follower:
     def observe(self, files: list[int], threads: list[int], now: float) -> list[bool]:
         """Take opens in their order. Returns, for each, whether a plan predicted it."""
         self.renew_indexes()
-        self._first_files = {p.file_at[0] for p in self.plans if p.state == WAITING and len(p)}
+        self._first_files = {p.item_at[0] for p in self.plans if p.state == WAITING and len(p)}
         verdicts = []
         for file, thread in zip(files, threads, strict=True) if self.plans else ():
             reader = self._readers.get(thread)
@@ -125,16 +130,31 @@ class Follower:
                 self._readers[thread] = reader
             reader.seen_at, self._latest = now, reader
             verdicts.append(self._goes_on(reader, file) or self._search(reader, file))
-        verdicts = verdicts or [False] * len(files)
-        predicted, fade = sum(verdicts), 0.998 ** len(files)
-        self._opens += len(files)
-        self._strays += len(files) - predicted
-        self.recent_opens = self.recent_opens * fade + len(files)
-        self.recent_predicted = self.recent_predicted * fade + predicted
-        self._lately_opens = self._lately_opens * fade + len(files)
-        self._lately_predicted = self._lately_predicted * fade + predicted
-        self._place_plans(now)
-        return verdicts
+        self._count(len(files), sum(verdicts), now)
+        return verdicts or [False] * len(files)
+
+    def observe_reads(self, reads: list[Read], threads: list[int], now: float) -> None:
+        """Take reads of large files in their order. Only those of files with parts count."""
+        self.renew_indexes()
+        listed = [plan.parts.files for plan in self.plans if plan.parts]
+        verdicts = []
+        for read, thread in zip(reads, threads, strict=True):
+            if not any(read.file in files for files in listed):
+                continue
+            reader = self._readers.setdefault(~thread, _Reader())  # its opens may be another plan's
+            reader.seen_at, plan = now, reader.plan
+            goes_on = plan and self._goes_on(reader, plan.item_of(read, reader.position))
+            verdicts.append(goes_on or self._search(reader, read))
+            if verdicts[-1] and reader.plan and reader.plan.parts:
+                reader.plan.parts.note_asked(read)
+        if verdicts:
+            self._count(len(verdicts), sum(verdicts), now)
+
+    def note_seeks(self, plan: Plan, count: int) -> None:
+        """Foreseeing a file's open is no merit if samples are then taken from all over it."""
+        plan.opens += count
+        self.recent_seeks += count
+        self._lately_opens += count
 
     def age(self, now: float, patience: int) -> None:
         """Let go of plans that nobody reads: other files were opened `patience` times instead.
@@ -195,6 +215,18 @@ class Follower:
             np.minimum(distance, positions - plan.rear + delay, out=distance, where=positions >= 0)
         return distance
 
+    def next_use_of_parts(self, starts: np.ndarray, stops: np.ndarray, window: int) -> np.ndarray:
+        """As `next_use`, for the blocks between these keys."""
+        distance = np.full(len(starts), np.inf)
+        for plan, delay in self.delays().items():
+            if plan.parts:
+                # A long part is still being read after its first read has been seen.
+                in_hand = [each.position for each in self._readers.values() if each.plan is plan]
+                is_due = functools.partial(_are_due, plan, in_hand)
+                positions = plan.parts.first_in(starts, stops, is_due, plan.front + window - delay)
+                np.minimum(distance, np.maximum(positions - plan.rear, 0) + delay, out=distance)
+        return distance
+
     def reopen(self, distance: float, window: int) -> None:
         """Files whose next use is `distance` or more away were evicted, so look ahead there anew.
 
@@ -208,12 +240,23 @@ class Follower:
         plans = (reader.plan for reader in self._readers.values())
         return sum(plan is not None and plan.state == FOLLOWING for plan in plans)
 
+    def _count(self, opens: int, predicted: int, now: float) -> None:
+        fade = 0.998**opens
+        self._opens += opens
+        self._strays += opens - predicted
+        self.recent_opens = self.recent_opens * fade + opens
+        self.recent_predicted = self.recent_predicted * fade + predicted
+        self.recent_seeks *= fade
+        self._lately_opens = self._lately_opens * fade + opens
+        self._lately_predicted = self._lately_predicted * fade + predicted
+        self._place_plans(now)
+
     def _goes_on(self, reader: _Reader, file: int) -> bool:
         plan = reader.plan
         if plan is None:
             return False
         position = reader.position + reader.step
-        if position >= len(plan.file_at) or plan.file_at[position] != file:
+        if position >= len(plan.item_at) or plan.item_at[position] != file:
             position = plan.find(file, max(reader.position - _REOPEN_POSITIONS, 0))
             if 0 <= position <= reader.position and plan.mark_at[position] & SEEN:
                 position = plan.find(file, reader.position + 1)
@@ -234,14 +277,20 @@ class Follower:
         plan.predicted += 1
         return True
 
-    def _search(self, reader: _Reader, file: int) -> bool:
+    def _search(self, reader: _Reader, seen: int | Read) -> bool:
         reader.unplaced += 1
         sampled = reader.unplaced < _PATIENCE_OPENS or reader.unplaced % _PATIENCE_OPENS < 8
-        if not sampled and reader.plan is None and file not in self._first_files:
+        if not sampled and reader.plan is None and seen not in self._first_files:
             return False
         listed = []
         for plan in sorted(self.plans, key=lambda plan: not plan.is_live):
-            trail = _extended(plan, reader.trails.get(plan, []), file)
+            trail = reader.trails.get(plan, [])
+            if isinstance(seen, Read):
+                trail = _extended(
+                    plan, trail, plan.item_of(seen, trail[-1] if trail else plan.rear)
+                )
+            else:
+                trail = _extended(plan, trail, seen)
             if trail:
                 reader.trails[plan] = trail
                 if _convinces(plan, trail):
@@ -264,6 +313,8 @@ class Follower:
         plan.predicted += len(trail)
         plan.opens = max(plan.opens + 1, plan.predicted)
         if plan.state != FOLLOWING:
+            if plan.parts:
+                plan.parts.start_over(trail[0])
             plan.fetched_to = 0  # what was stored back then may be gone
             self._renew_patience()
             for other in self.plans:
@@ -316,6 +367,8 @@ class Follower:
             rear = int(unseen[0]) if len(unseen) else plan.front
             if rear < plan.rear:
                 plan.fetched_to = rear
+            elif plan.parts:
+                plan.parts.note_passed(plan.rear, rear)
             plan.rear = rear
             plan.state = FOLLOWING
             beside = sum(min(len(other), len(plan)) for other in running if other is not plan)
@@ -340,12 +393,17 @@ class Follower:
         plan.opens_at_activity, plan.strays_at_activity = self._opens, self._strays
 
 
+def _are_due(plan: Plan, in_hand: list[int], positions: np.ndarray) -> np.ndarray:
+    unseen = (positions >= plan.rear) & (plan.marks[positions] & SEEN == 0)
+    return unseen | np.isin(positions, in_hand)
+
+
 def _continued_by(plan: Plan, older: list[Plan]) -> list[Plan]:
     """Those of its group, or else those that between them list most of its files."""
     if plan.group is not None:
         return [other for other in older if other.shares_group(plan)]
     sample = plan.files[:: len(plan) // _OVERLAP_SAMPLE + 1].tolist()
-    shared = {other: {file for file in sample if other.find(file) >= 0} for other in older}
+    shared = {other: {file for file in sample if other.lists(file)} for other in older}
     if 2 * len(set().union(*shared.values())) <= len(set(sample)):
         return []
     return [other for other in older if shared[other]]
@@ -354,7 +412,7 @@ def _continued_by(plan: Plan, older: list[Plan]) -> list[Plan]:
 def _extended(plan: Plan, trail: list[int], file: int) -> list[int]:
     """A thread's run of small steps through `plan`, once it has opened `file`."""
     if trail:
-        if plan.file_at[trail[-1]] == file:
+        if plan.item_at[trail[-1]] == file:
             return trail
         position = plan.find(file, trail[-1] + 1)
         if 0 < position - trail[-1] <= plan.reach:

@@ -7,14 +7,23 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cachefs.plan.parts import Parts, Read
+
 WAITING, FOLLOWING, DONE, DORMANT = "waiting", "following", "done", "dormant"
 
 # Marks on positions, for the present pass through the plan.
 SEEN, ASKED = 1, 2  # opened; handed to the feeder
 
+_PART = 1 << 31  # above every file's number
+_NO_ITEM = 0xFFFFFFFF
+
 
 class Plan:
-    """Files are any positive integers. A plan grows until it is sealed, and works meanwhile."""
+    """Files are any positive integers. A plan grows until it is sealed, and works meanwhile.
+
+    A reader is followed by *items*. A whole file is its own item, and is seen being opened. A part
+    of a file has a number of its own, and is seen being read.
+    """
 
     def __init__(self, number: int, name: str, group: str | None, uid: int) -> None:
         self.number, self.name, self.group, self.uid = number, name, group, uid
@@ -23,6 +32,7 @@ class Plan:
         self.rear = 0  # every reader is at or past this position
         self.front = 0  # and none is past this one
         self.fetched_to = 0  # the look-ahead has dealt with the positions before this
+        self.revision = 0  # counts up when what the look-ahead has chosen no longer holds
         self.paused = False  # the look-ahead leaves it alone until a reader follows it
         self.opens = self.predicted = 0  # opens of its files; those that came in its order
         self.active_at = 0.0
@@ -34,6 +44,8 @@ class Plan:
         self.opens_at_missed_turn: int | None = None
         self.files = self._room = np.zeros(0, np.uint32)
         self.marks = self._marks_room = np.zeros(0, np.uint8)
+        self.parts: Parts | None = None
+        self._items_room = self._room  # the same array, unless there are parts
         self._replaced: list[int] = []  # positions at which the index has another file
         self.extend([])
         self.reindex()
@@ -58,22 +70,55 @@ class Plan:
         """Two users may well choose the same name for theirs."""
         return (self.uid, self.group) == (other.uid, other.group)
 
-    def extend(self, files: Sequence[int] | np.ndarray) -> None:
+    def has_order_of(self, other: Plan) -> bool:
+        ours, theirs = (plan.parts.spans if plan.parts else () for plan in (self, other))
+        return np.array_equal(self.files, other.files) and np.array_equal(ours, theirs)
+
+    def extend(self, files: Sequence[int] | np.ndarray, spans: np.ndarray | None = None) -> None:
+        """`spans` has a row of (offset, length) for each. With no length, it is the whole file."""
         start, stop = len(self), len(self) + len(files)
+        if spans is not None and not self.parts:
+            self.parts, self._items_room = Parts(start), self._room.copy()
         if stop > len(self._room):
             spare = max(stop, len(self._room) * 3 // 2) - start
             self._room = np.append(self.files, np.zeros(spare, np.uint32))
             self._marks_room = np.append(self.marks, np.zeros(spare, np.uint8))
+            self._items_room = (
+                np.resize(self._items_room, start + spare) if self.parts else self._room
+            )
         self._room[start:stop] = files
+        if self.parts:
+            self.parts.extend(np.zeros((len(files), 2)) if spans is None else spans)
+            is_part = self.parts.spans[start:, 1] != 0
+            self._items_room[start:stop] = np.where(is_part, _PART + np.arange(start, stop), files)
         self.marks, self.files = self._marks_room[:stop], self._room[:stop]
+        self._items = self._items_room[:stop]
         # The follower reads single positions, which memoryviews do several times faster.
-        self.file_at, self.mark_at = self.files.data, self.marks.data
+        self.item_at, self.mark_at = self._items.data, self.marks.data
         # The furthest that one reader is taken to step; a random one does so once in eight times.
         self.reach = max(1, min(stop // 8, 512))
 
-    def replace(self, position: int, file: int) -> None:
-        """The listed name is another's alias; opens will be seen under that one."""
+    def part(self, position: int) -> range | None:
+        """The bytes that it names, unless that is the whole file."""
+        offset, length = self.parts.spans[position].tolist() if self.parts else (0, 0)
+        return range(offset, offset + length) if length else None
+
+    def are_whole(self, positions: np.ndarray | slice) -> np.ndarray:
+        return self._items[positions] < _PART
+
+    def item_of(self, read: Read, near: int) -> int:
+        """The part that was read; of several, the first from position `near` on."""
+        position = self.parts.position_of(read, near) if self.parts else -1
+        return _NO_ITEM if position < 0 else _PART + position
+
+    def lists(self, file: int) -> bool:
+        return self.find(file) >= 0 or bool(self.parts and file in self.parts.files)
+
+    def replace(self, position: int, file: int, is_whole: bool = True) -> None:
+        """The listed name is an alias of `file`, under which it is seen, or all of it is meant."""
         self.files[position] = file
+        if is_whole and self.parts:
+            self._items[position], self.parts.spans[position] = file, 0
         self._replaced.append(position)
 
     def index_is_stale(self) -> bool:
@@ -85,7 +130,11 @@ class Plan:
     def reindex(self) -> None:
         """Needs no lock: until it returns, the old index serves."""
         replaced = len(self._replaced)
-        keys = self.files.astype(np.uint64)
+        items = self._items
+        if self.parts:  # a mount that starts renumbers `files`
+            np.copyto(items, self.files[: len(items)], where=items < _PART)
+            self.parts.reindex(self.files[: len(items)])
+        keys = items.astype(np.uint64)
         keys <<= np.uint64(32)
         keys |= np.arange(len(keys), dtype=np.uint32)
         keys.sort()
@@ -119,11 +168,11 @@ class Plan:
             listed = (places < len(keys)) & (keys.take(places, mode="clip") >> 32 == files[sought])
             sought, places = sought[listed], places[listed]
             at = keys[places].astype(np.uint32)
-            counts = (self.files[at] == files[sought]) & (self.marks[at] & unless == 0)
+            counts = (self._items[at] == files[sought]) & (self.marks[at] & unless == 0)
             found[sought[counts]] = at[counts]
             sought, places = sought[~counts], places[~counts] + 1
         at = np.append(np.array(self._replaced, int), np.arange(max(len(keys), start), len(self)))
-        at = at[(at >= start) & (self.marks[at] & unless == 0) & np.isin(self.files[at], files)]
+        at = at[(at >= start) & (self.marks[at] & unless == 0) & np.isin(self._items[at], files)]
         np.minimum.at(found, np.searchsorted(files, self.files[at]), at)
         found = found[np.searchsorted(files, files)] if len(at) else found  # a file may recur
         return np.where(found < len(self), found, -1)
@@ -132,8 +181,13 @@ class Plan:
         """The positions in a range that nobody has opened yet."""
         return start + np.flatnonzero(self.marks[start:stop] & SEEN == 0)
 
+    def look_anew(self) -> None:
+        self.fetched_to, self.revision = min(self.fetched_to, self.rear), self.revision + 1
+
     def rewind(self, position: int = 0) -> None:
         """Begin another pass."""
         self.marks[:] = 0
+        if self.parts:
+            self.parts.start_over(position)
         self.company_before, self.company = self.company, 1.0
         self.rear = self.front = self.fetched_to = position

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cachefs.plan.follower import Follower
+from cachefs.plan.parts import PAGE_BYTES
 from cachefs.plan.plan import FOLLOWING, SEEN, Plan
 from cachefs.plan.policy import Holdings, Policy, Pressure, Users
 
@@ -41,6 +42,7 @@ class Stock(NamedTuple):
     dead: np.ndarray
     open_file: np.ndarray
     thinning: float = 1.0
+    keys: tuple[np.ndarray, np.ndarray] | None = None  # see `parts`; only if a plan has any
 
 
 class Allowance(NamedTuple):
@@ -89,11 +91,25 @@ class Room:
         sharing = [plan for plan in live if plan.state == FOLLOWING] or live
         ways = max([1, len(sharing), *(plan.expected_company for plan in sharing)])
         window_bytes = int(self._unpinned_bytes(capacity_bytes) * WINDOW_SHARE / ways)
-        return max(2, window_bytes // self._file_bytes(sharing)), window_bytes
+        return max(2, window_bytes // self.item_bytes(sharing)), window_bytes
+
+    def item_bytes(self, plans: list[Plan]) -> int:
+        """What one of the items that they come to next takes of the cache."""
+        files, lengths = [np.zeros(0, np.uint32)], [np.zeros(0)]
+        for plan in plans:
+            near = slice(plan.rear, plan.rear + _SIZE_SAMPLE)
+            is_whole = plan.are_whole(near)
+            files.append(plan.files[near][is_whole])
+            if plan.parts:
+                lengths.append(plan.parts.spans[near][~is_whole, 1])
+        whole, parts = np.concatenate(files), np.concatenate(lengths) + 2 * PAGE_BYTES
+        if not len(parts):
+            return self._mean_bytes(whole)
+        return int((self._mean_bytes(whole) * len(whole) + parts.sum()) / (len(whole) + len(parts)))
 
     def victims(self, capacity_bytes: int, wanted_bytes: int, pins_too: bool) -> np.ndarray:
         """The blocks to give up, so as to free `wanted_bytes`."""
-        stock, held = self._survey()
+        stock, held = self._survey(capacity_bytes)
         pressure, users = self._pressure(capacity_bytes), None
         if len(uids := self.users()) > 1 and any(plan.is_live for plan in self._follower.plans):
             room = self._unpinned_bytes(capacity_bytes)
@@ -116,7 +132,7 @@ class Room:
         earlier = follower.predecessors(plan)
         if round(plan.company_before) > 1:  # the cache is full of what it and the others will read
             return 0 if earlier else window_left
-        stock, held = self._survey()
+        stock, held = self._survey(capacity_bytes)
         share = self._shares(stock, capacity_bytes).get(plan, 0)
         stored = _stored_ahead(stock, [plan])[plan]
         spare = self._policy.spare_bytes(held, self._pressure(capacity_bytes), math.inf)
@@ -134,7 +150,7 @@ class Room:
         free_bytes -= on_its_way
         if free_bytes >= capacity_bytes // 16 or not running:
             return Allowance(free_bytes, {plan: free_bytes // len(running) for plan in running})
-        stock, held = self._survey()
+        stock, held = self._survey(capacity_bytes)
         horizon = max(plan.remaining for plan in running)
         spare = self._policy.spare_bytes(held, self._pressure(capacity_bytes), horizon)
         shares, stored = self._shares(stock, capacity_bytes), _stored_ahead(stock, running)
@@ -149,7 +165,7 @@ class Room:
             for plan in follower.plans
             if plan.is_live
         }
-        needs = {p: p.remaining * self._file_bytes([p]) for p in earlier if not earlier[p]}
+        needs = {p: p.remaining * self.item_bytes([p]) for p in earlier if not earlier[p]}
         uids = self.users()
         users_needs = self._charge(stock, uids)[1] if len(uids) > 1 else {}
         planned: Counter[int] = Counter()
@@ -182,6 +198,8 @@ class Room:
         for plan in reversed(self._claiming_plans()):
             if plan.uid in uids:
                 users[plan.find_all(files) >= 0] = self._number(plan.uid)
+                if plan.parts:
+                    users[np.isin(files, list(plan.parts.files))] = self._number(plan.uid)
         readers = self._stray_reader[files]
         return np.where(np.isin(readers, [self._number(uid) for uid in uids]), readers, users)
 
@@ -190,10 +208,13 @@ class Room:
         since, plans = self._clock() - RUNNING_S, self._follower.plans
         return [plan for plan in plans if plan.is_live or (plan.rear and plan.active_at > since)]
 
-    def _survey(self) -> tuple[Stock, Holdings]:
+    def _survey(self, capacity_bytes: int) -> tuple[Stock, Holdings]:
         stock = self._stock()
         self._pinned_bytes = int(stock.sizes[stock.pinned].sum())
         next_use = self._follower.next_use(stock.files)
+        if stock.keys:
+            of_parts = self._follower.next_use_of_parts(*stock.keys, self.window(capacity_bytes)[0])
+            next_use = np.minimum(next_use, of_parts)
         return stock, Holdings(
             stock.blocks,
             stock.sizes,
@@ -209,10 +230,6 @@ class Room:
 
     def _unpinned_bytes(self, capacity_bytes: int) -> int:
         return max(capacity_bytes - self._pinned_bytes, 0)
-
-    def _file_bytes(self, plans: list[Plan]) -> int:
-        near = (plan.files[plan.rear : plan.rear + _SIZE_SAMPLE] for plan in plans)
-        return self._mean_bytes(np.concatenate([np.zeros(0, np.uint32), *near]))
 
     def _number(self, uid: int) -> int:
         return self._numbers.setdefault(uid, len(self._numbers) % 0xFFFF + 1)

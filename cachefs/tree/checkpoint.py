@@ -161,6 +161,7 @@ class Checkpoints:
             plans = [plan for plan in self._usage.follower.plans if plan.sealed]
             arrays = {n: c[: tables.counts[k]] for n, (c, k) in editor.lasting_columns().items()}
             arrays.update((f"plan-{plan.number}", plan.files) for plan in plans)
+            arrays.update((f"parts-{p.number}", p.parts.spans) for p in plans if p.parts)
             values, hashes = snapshot.changed_pages(arrays, self._saved.hashes)
             placements = editor.placements
             manifest = {

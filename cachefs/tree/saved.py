@@ -163,7 +163,11 @@ class Saved:
         plan = Plan(fields["number"], fields["name"], fields["group"], fields["uid"])
         files = np.zeros(fields["files"], np.uint32)
         snapshot.load_array(self.metadata, f"plan-{plan.number}", self.hashes, files)
-        plan.extend(files)
+        spans = None
+        if (name := f"parts-{plan.number}") in self.hashes:
+            spans = np.zeros((len(files), 2), np.uint64)
+            snapshot.load_array(self.metadata, name, self.hashes, spans)
+        plan.extend(files, spans)
         plan.rewind(fields["position"])
         plan.state = WAITING if fields["state"] == FOLLOWING else fields["state"]
         plan.sealed = plan.paused = True
