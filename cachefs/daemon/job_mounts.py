@@ -101,7 +101,7 @@ def _join(
     config: MountConfig, holders: contextlib.ExitStack, warn: Callable[[str], None]
 ) -> tuple[int, MountConfig]:
     """A copy of the mount of a daemon that will outlast us, and its settings."""
-    step, wanted = _scheduler_step(), config.cache_path
+    step, wanted, extras = _scheduler_step(), config.cache_path, config.extra_caches
     for number in itertools.count(2):
         if met := _meet(config, step):
             connection, theirs, copy = met
@@ -109,7 +109,8 @@ def _join(
                 break
             connection.close()
             os.close(copy)
-        config = dataclasses.replace(config, cache_dir=f"{wanted}.{number}")
+        numbered = tuple((f"{folder}.{number}", size) for folder, size in extras)
+        config = dataclasses.replace(config, cache_dir=f"{wanted}.{number}", extra_caches=numbered)
     holders.callback(_leave, connection)
     if config.cache_path != wanted:
         warn(

@@ -203,15 +203,17 @@ def test_a_job_keeps_its_data_through_a_schedulers_signals_and_no_kill_leaves_a_
 
 
 def test_a_daemon_that_a_scheduler_would_kill_with_another_job_is_not_relied_on(node):
+    extra = node.home / "extra"
+
     def in_step(name):
         groups = node.folder / f"cgroup{name}"
         groups.write_text(f"0::/slurmstepd.scope/job_{name}/step_0\n")
         show = f'mount --no-mtab --bind {groups} /proc/$$/cgroup; SLURM_JOB_ID={name} exec "$@"'
-        return node.start(before=["sh", "-c", show, "-"])
+        return node.start("--extra-cache", extra, before=["sh", "-c", show, "-"])
 
     jobs = [in_step(name) for name in "1221"]
-    caches = [job.status(node.data)["cache_dir"] for job in jobs]
-    assert caches == [f"{node.cache}{ending}" for ending in ("", ".2", ".2", "")]
+    caches = [[disk["path"] for disk in job.status(node.data)["disks"]] for job in jobs]
+    assert caches == [[f"{node.cache}{end}", f"{extra}{end}"] for end in ("", ".2", ".2", "")]
     assert "would end with it" in jobs[1].end()
 
 
