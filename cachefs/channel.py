@@ -29,6 +29,10 @@ FRAME_HEADER = struct.Struct("<III")  # step, offset in the message, length of t
 FRAME_PAYLOAD_BYTES = FRAME_BYTES - FRAME_HEADER.size
 SEND, RECEIVE = 1, 2
 MAX_MESSAGE_BYTES = 16 << 20
+PLAN_COUNTS = (  # in the reply to `plan.progress`
+    "files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside",
+    "busy", "unstored", "forbidden",
+)  # fmt: skip
 
 # Not `fcntl.ioctl`, which keeps the GIL if the buffer is over 1 kB: a slow daemon would then stop
 # every thread of the caller.

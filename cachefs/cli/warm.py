@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachefs.channel import Channel, ChannelError
+from cachefs.channel import PLAN_COUNTS, Channel, ChannelError
 from cachefs.cli.locate import choose_mount
 from cachefs.cli.options import FOLDER, MOUNT, PATH, json_option
 from cachefs.errors import CachefsError, UsageError
@@ -199,7 +199,7 @@ def _warm_index(
 ) -> Report:
     from concurrent.futures import ThreadPoolExecutor
 
-    from cachefs.orders.lists.feed import COUNTS, Feed, only_files
+    from cachefs.orders.lists.feed import Feed, only_files
     from cachefs.orders.lists.view import View
 
     mount = choose_mount(explicit, _clues(index, options))
@@ -227,7 +227,7 @@ def _warm_index(
         batches = index.paths(view, options, say)
         if printer:
             count = sum(map(printer.write, only_files(view, batches, index.tally)))
-            progress: Report = dict.fromkeys(COUNTS, 0) | {"files": count, "done": True}
+            progress: Report = dict.fromkeys(PLAN_COUNTS, 0) | {"files": count, "done": True}
         else:
             with _progress_bar() as show, ThreadPoolExecutor(1) as sender:
                 feed = Feed(channel, view, report["index"], index.tally, show)
@@ -245,7 +245,7 @@ def _warm_index(
                 progress = feed.finish(wait)
             report["plan"] = feed.plan
 
-    report |= {key: progress[key] + index.tally.counts[key] for key in COUNTS}
+    report |= {key: progress[key] + index.tally.counts[key] for key in PLAN_COUNTS}
     report["files"] += index.tally.counts.total()
     report |= {"done": progress["done"], "cache_error": progress.get("cache_error")}
     report["examples"] = {
@@ -309,9 +309,7 @@ def _progress_bar() -> Iterator[Any]:
 
 
 def _total(reports: list[Report]) -> Report:
-    from cachefs.orders.lists.feed import COUNTS
-
-    total: Report = {key: sum(report[key] for report in reports) for key in COUNTS}
+    total: Report = {key: sum(report[key] for report in reports) for key in PLAN_COUNTS}
     return total | {"done": all(report["done"] for report in reports), "indexes": reports}
 
 

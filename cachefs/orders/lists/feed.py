@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cachefs.channel import Channel
+from cachefs.channel import PLAN_COUNTS, Channel
 from cachefs.orders.lists.folders import Folder, expand
 from cachefs.orders.lists.view import FILE, FOLDER, Tally, View, blobs, from_os
 
-COUNTS = ["files", "fetched", "fetched_bytes", "cached", "deferred", "missing", "failed", "outside"]
-COUNTS += ["busy", "unstored", "forbidden"]  # which an older daemon does not give
 _FIRST_BATCH_PATHS = 64  # so that the daemon is fetching while it takes in the rest
 _SHOW_INTERVAL_S = 0.5
 
@@ -69,7 +67,7 @@ class Feed:
             for batch in expand(self._view, map(Folder, self._folders), self._tally):
                 rest.add(batch)
             more = rest.finish()
-            progress |= {key: progress[key] + more[key] for key in COUNTS}
+            progress |= {key: progress[key] + more[key] for key in PLAN_COUNTS}
             progress["cache_error"] = progress.get("cache_error") or more.get("cache_error")
         return progress
 
@@ -80,9 +78,9 @@ class Feed:
                 self._progress()
 
     def _progress(self) -> Progress:
+        progress: Progress = dict.fromkeys(PLAN_COUNTS, 0)  # an older daemon gives fewer
         if self.plan is None:
-            return dict.fromkeys(COUNTS, 0) | {"done": True}
-        progress: Progress = dict.fromkeys(COUNTS, 0)
+            return progress | {"done": True}
         progress |= self._channel.call("plan.progress", plan=self.plan)
         self._folders += map(from_os, progress["folders"])
         if self._show:

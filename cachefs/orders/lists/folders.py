@@ -65,7 +65,7 @@ def _steps(view: View, folder: str, children: list[Child]) -> list[list[str] | F
     targets = view.kinds([join(folder, name) for name in links])
     linked = {name for name, kind in zip(links, targets, strict=True) if kind == FOLDER}
     steps: list[list[str] | Folder] = []
-    for are_folders, run in groupby(children, lambda c: c.kind == FOLDER or c.name in linked):
+    for are_folders, run in groupby(children, lambda c: c[1] == FOLDER or c[0] in linked):
         if are_folders:
             steps += [Folder(join(folder, name), name in linked) for name, _ in run]
         else:

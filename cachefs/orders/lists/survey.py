@@ -213,7 +213,7 @@ class Subfolders:
     def _list(self, folder: str) -> list[Child]:
         try:
             children = islice(self._view.children(folder), _LISTING_NAMES)
-            return [child for child in children if not child.name.startswith(".")]
+            return [(name, kind) for name, kind in children if not name.startswith(".")]
         except OSError:
             return []
 

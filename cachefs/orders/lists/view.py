@@ -22,12 +22,8 @@ LINK = "s"  # in a listing only
 _SORTS = {MISSING: "missing", FAILED: "failed", OUTSIDE: "outside"}  # as in `plan.progress`
 _EXAMPLES, _EXAMPLE_CHARS = 5, 300
 Ask = Callable[[bytes], bytes]
+Child = tuple[str, str]  # a name and its kind
 _BLOB_BYTES = 1 << 20  # large, since the daemon's cost is mostly per message
-
-
-class Child(NamedTuple):
-    name: str
-    kind: str
 
 
 class Tally:
@@ -99,12 +95,10 @@ class View:
         """Files, folders and symlinks, in the listing's order. Raises OSError."""
         with os.scandir(self.local(folder)) as entries:
             for entry in entries:
-                if entry.is_file(follow_symlinks=False):
-                    yield Child(from_os(entry.name), FILE)
-                elif entry.is_dir(follow_symlinks=False):
-                    yield Child(from_os(entry.name), FOLDER)
-                elif entry.is_symlink():
-                    yield Child(from_os(entry.name), LINK)
+                if entry.is_symlink():
+                    yield from_os(entry.name), LINK
+                elif entry.is_file() or entry.is_dir():
+                    yield from_os(entry.name), FOLDER if entry.is_dir() else FILE
 
     def local(self, path: str) -> bytes:
         rest = below("/" + path, "/" + self._shown)
