@@ -47,8 +47,8 @@ def look_ahead(status: Status) -> str:
 def _order(status: Status) -> list[str]:
     """What was inferred, or what to do for a reader that gets no look-ahead."""
     inference = status.get("inference", {"state": "off", "found": []})  # an older daemon has none
-    found = [f"inferred: {line}" for line in inference["found"]]
     is_off = look_ahead(status).startswith("off")
+    found = [f"inferred{' earlier' * is_off}: {line}" for line in inference["found"]]
     return [*found, _REMEDIES.get(inference["state"], "") if is_off else ""]
 
 

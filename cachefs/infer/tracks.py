@@ -17,6 +17,7 @@ from cachefs.infer.service import News, Service
 from cachefs.infer.shuffles import Indices, Kind, Share, Shuffle
 
 _OPENS_TO_BELIEVE = 8  # that the foreseen epoch has begun
+_DEFAULT_SEEDS = (0, 42)  # PyTorch's and Hugging Face's
 _PAUSE_S = 2.0  # a reader that has been quiet for longer may have been replaced
 _RECENT_S = 60.0
 _MOST_TRACKS = 64
@@ -106,7 +107,7 @@ class Tracks:
         for track in self.all:
             if track.uid == uid and track.predicted and latest - track.read_at < _RECENT_S:
                 jobs.setdefault((track.first, track.share.period), []).append(track.share)
-        return [first.describe(shares) for (first, _), shares in jobs.items()]
+        return [first.describe(shares) + _caveat(first) for (first, _), shares in jobs.items()]
 
     def _begin(self, track: Track, shuffle: Shuffle) -> None:
         track.current, track.read_at = shuffle, time.monotonic()
@@ -178,6 +179,12 @@ class Tracks:
                 entries = self._keeper.register(files.paths(new))
                 files.entries[new] = np.reshape(entries, (len(new), -1))
             yield files.entries[some].ravel()
+
+
+def _caveat(first: Shuffle) -> str:
+    """Only the sum of seed and epoch shows in a shuffle."""
+    is_plain = first.kind is not Kind.STEPPED or first.seed in _DEFAULT_SEEDS
+    return "" if is_plain else " (if resumed: its seed plus the epoch at which it resumed)"
 
 
 def _continues(track: Track, shuffle: Shuffle) -> bool:

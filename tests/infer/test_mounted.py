@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import cachefs as package
+from cachefs.cli import describe
 from cachefs.infer.finder import Budget
 from tests.capacity.loads import FILE_BYTES, total
 from tests.faults.users import ALICE, BOB, as_user, public_folder
@@ -120,6 +121,14 @@ def test_a_script_that_reads_every_file_first_and_is_then_restarted(fast):
     plan_named(fast, "seed 5, epoch 2")
     assert_found(fast, NAMES, seed=5)
     assert [plan["name"][-7:] for plan in inferred(fast)] == ["epoch 0", "epoch 1"]
+
+
+def test_a_resumed_runs_seed_is_not_passed_off_as_the_scripts(fast):
+    assert_found(fast, NAMES, seed=42 + 7)
+    [line] = eventually(lambda: fast.status()["inference"]["found"], PATIENCE_S)
+    assert "seed 49 (if resumed: its seed plus the epoch" in line
+    another_reads = {**fast.status(), "look_ahead": "order differs"}
+    assert ("", f"inferred earlier: {line}") in describe.rows(another_reads)
 
 
 def test_batches_that_go_to_other_machines_are_not_fetched(data, mount):
