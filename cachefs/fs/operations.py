@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
 import stat
 import time
+from collections.abc import Iterator
 
 from cachefs.errors import changed_at_origin
 from cachefs.fs.bulk_stat import BulkStat
@@ -16,7 +18,7 @@ from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as
 from cachefs.origin.folder import TRANSIENT, Origin
-from cachefs.state.columns import DIRTY, NO_XATTRS, PRIVATE, RETIRED, UNSURE
+from cachefs.state.columns import DIRTY, NO_XATTRS, PRIVATE, RETIRED, UNSURE, Count
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
 from cachefs.tree.echoes import RecentNodes
@@ -54,7 +56,7 @@ class Operations:
         self._handles, self._locks, self._invalidations = handles, locks, invalidations
         self._reading, self._writing = reading, writing
         self._bulk_stat, self._replaced_files = bulk_stat, replaced_files
-        self._readers = readers
+        self._readers, self._board = readers, state.board
         self._immutable = state.config.ttl_s == math.inf
         self._follows_links = state.config.follow_symlinks
         self._open_listings: dict[int, Listing] = {}
@@ -74,11 +76,22 @@ class Operations:
         if not (tree.is_fresh(entry) or self._readers.may_finish(tables.entry_node[entry])):
             if self._immutable and tree.is_fresh(folder) and self._listings.lacks(parent, name):
                 return None
-            if entry := tree.lookup(folder, name):
+            with self._waiting_for_origin():
+                entry = tree.lookup(folder, name)
+            if entry:
                 self._bulk_stat.note_wait(entry)
             else:
                 self._invalidations.note_absent(folder, name)
         return self.found(entry)
+
+    @contextlib.contextmanager
+    def _waiting_for_origin(self, unless: bool = False) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if not unless:
+                self._board.count(Count.ORIGIN_WAIT_US, int((time.monotonic() - began) * 1e6))
 
     def found(self, entry: int) -> Found | None:
         tables = self._tables
@@ -99,7 +112,8 @@ class Operations:
         if not tables.has(node, RETIRED) and tables.entry_node[entry] == node:
             try:
                 if not self._readers.may_finish(node, if_expired=True):
-                    tree.check(entry)
+                    with self._waiting_for_origin(unless=tree.is_fresh(entry)):
+                        tree.check(entry)
             except OSError as error:  # every read asks this, and one of cached bytes must not fail
                 if error.errno not in (errno.EACCES, *TRANSIENT) or not tables.open_count(node):
                     raise
@@ -183,7 +197,8 @@ class Operations:
         return self._open_listings[handle]
 
     def list_now(self, node: int, caller: Caller) -> Listing:
-        listing = self._listings.get(node)
+        with self._waiting_for_origin():
+            listing = self._listings.get(node)
         self._require_admission(node, caller)
         return listing
 

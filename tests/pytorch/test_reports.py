@@ -52,3 +52,13 @@ def test_a_script_that_reads_elsewhere_is_told_no_more_than_that(tmp_path, data,
     (notice,), report = run(tmp_path, "folder", write_dataset(tmp_path / "elsewhere"))
     assert f"not seen to open a file on {fast.path}" in notice
     assert report["opens"] is None
+
+
+def test_waiting_for_names_and_listings_is_waiting_for_the_origin(data, slow, mount):
+    (data / "folder").mkdir()
+    fast = mount(slow.path)
+    slow.set_latency(0.05)
+    for ask in lambda: os.path.exists(fast / "absent"), lambda: os.listdir(fast.path):
+        before_s = fast.status()["origin_wait_s"]
+        ask()
+        assert fast.status()["origin_wait_s"] >= before_s + 0.05
