@@ -82,6 +82,8 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_few_opens_wait_and_results_are_identical(name, data, slow, mount, monkeypatch):
     WRITERS[name](data)
+    for path in data, *data.rglob("*"):  # or each of a library's many walks asks the origin again
+        harness.backdate(path)
     data_bytes = sum(path.stat().st_size for path in data.rglob("*.*"))
     script = [sys.executable, SCRIPTS / "frameworks.py", name]
     step_s = STEP_S / 2 if name == "parquet_datasets" else STEP_S
