@@ -29,6 +29,7 @@ from cachefs.fs.origin_path import OriginPath
 from cachefs.fs.reading import Reading
 from cachefs.fs.rechecks import Rechecks
 from cachefs.fs.replaced_files import ReplacedFiles
+from cachefs.fs.walks import Walks
 from cachefs.fs.writing import Writing
 from cachefs.infer.inbox import Inbox
 from cachefs.infer.inference import Inference
@@ -125,7 +126,8 @@ class Keeper:
         )  # fmt: skip
         operations = Operations(
             state, origin, tree, versions, readers, listings, handles, locks, invalidations,
-            reading, writing, BulkStat(state, tree, listings, checks), replaced_files,
+            reading, writing, BulkStat(state, tree, listings, checks),
+            Walks(state, tree, listings, checks), replaced_files,
         )  # fmt: skip
         self.filesystem = Filesystem(operations, reading, writing, namespace)
 

@@ -14,6 +14,7 @@ from cachefs.errors import changed_at_origin
 from cachefs.fs.bulk_stat import BulkStat
 from cachefs.fs.reading import Reading
 from cachefs.fs.replaced_files import ReplacedFiles
+from cachefs.fs.walks import Walks
 from cachefs.fs.writing import Writing
 from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller, acting_as
@@ -49,6 +50,7 @@ class Operations:
         reading: Reading,
         writing: Writing,
         bulk_stat: BulkStat,
+        walks: Walks,
         replaced_files: ReplacedFiles,
     ) -> None:
         self._tables, self._editor, self._origin = state.tables, state.editor, origin
@@ -56,7 +58,7 @@ class Operations:
         self._handles, self._locks, self._invalidations = handles, locks, invalidations
         self._reading, self._writing = reading, writing
         self._bulk_stat, self._replaced_files = bulk_stat, replaced_files
-        self._readers, self._board = readers, state.board
+        self._readers, self._board, self._walks = readers, state.board, walks
         self._immutable = state.config.ttl_s == math.inf
         self._follows_links = state.config.follow_symlinks
         self._open_listings: dict[int, Listing] = {}
@@ -200,6 +202,7 @@ class Operations:
         with self._waiting_for_origin():
             listing = self._listings.get(node)
         self._require_admission(node, caller)
+        self._walks.note_listing(self._tables.node_entry[node])
         return listing
 
     def releasedir(self, handle: int) -> None:

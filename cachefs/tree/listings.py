@@ -34,7 +34,7 @@ from cachefs.tree.tree import Tree
 from cachefs.tree.versions import settling_s
 
 _KERNEL_RECORD = struct.Struct("<QqHB")
-_RECHECK_S = 1.5  # a listing follows the origin within 2 s, whatever the ttl
+RECHECK_S = 1.5  # a listing follows the origin within 2 s, whatever the ttl
 
 
 class Listings:
@@ -57,7 +57,7 @@ class Listings:
     def get(self, node: int) -> Listing:
         tree = self._tree
         entry = tree.entry_of(node)
-        recent = time.monotonic() - min(_RECHECK_S, self._ttl_s)
+        recent = time.monotonic() - min(RECHECK_S, self._ttl_s)
         since = self._due_since.pop(entry, None if self._ttl_s == math.inf else recent)
         if tree.check(entry, since) != node:
             raise changed_at_origin()
