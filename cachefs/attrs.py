@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
-ATTRS = struct.Struct("<QQQqqqIIIII4x")
 PREFERRED_IO_BYTES = 128 << 10  # every file's `st_blksize`: what stdio and Python read at a time
 
 

@@ -88,7 +88,8 @@ class Space:
         """Take over whatever is on the disks, when a keeper starts."""
         tables = self._tables
         with self.lock:
-            self._count(tables.stored_rows(), 1)
+            for rows in self._stored_batches():
+                self._count(rows, 1)
             self._note_segment_numbers()
             self.audit(losses_are_errors=not disks_left_out)
             # Evictions since the last checkpoint left holes where the tables expect blocks.
@@ -116,9 +117,16 @@ class Space:
             live = [segment for disk in self.disks for segment in list(disk.live)]
             if all(0 < before.get(segment, 0) <= lengths.get(segment, 0) for segment in live):
                 return
-            for segment, rows in self._by_segment(tables.stored_rows()):
-                ends = np.asarray(tables.block_offset)[rows] + np.asarray(tables.block_length)[rows]
-                lost = rows[ends > lengths.get(segment, 0)]
+            by_number = np.zeros(self._board.flags[Flag.LAST_SEGMENT] + 1, np.int64)
+            by_number[list(lengths)] = list(lengths.values())
+            for batch in tables.batches(BLOCKS):
+                segments = np.asarray(tables.block_segment)[batch]
+                ends = (
+                    np.asarray(tables.block_offset)[batch] + np.asarray(tables.block_length)[batch]
+                )
+                lost = batch.start + np.flatnonzero(
+                    (ends > by_number.take(segments)) & (segments != 0)
+                )
                 self._board.count(Count.CHECKSUM_ERRORS, len(lost) * losses_are_errors)
                 self.discard(lost)
 
@@ -350,6 +358,12 @@ class Space:
         holding = (disk for disk in self.disks if segment in disk.segments.files)
         return next(counting, None) or next(holding, self._main)
 
+    def _stored_batches(self) -> Iterator[np.ndarray]:
+        segments = np.asarray(self._tables.block_segment)
+        for batch in self._tables.batches(BLOCKS):
+            if len(rows := np.flatnonzero(segments[batch] != 0)):
+                yield batch.start + rows
+
     def _by_segment(self, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
         segments = np.asarray(self._tables.block_segment)[rows]
         order = np.argsort(segments, kind="stable")
@@ -357,9 +371,14 @@ class Space:
         return list(zip(numbers.tolist(), np.split(rows[order], starts[1:]), strict=False))
 
     def _count(self, rows: np.ndarray, sign: int) -> int:
-        total, lengths = 0, np.asarray(self._tables.block_length)
-        for segment, members in self._by_segment(rows):
-            size = int(np.sum(disk_bytes(lengths[members].astype(np.int64))))
+        if not len(rows):
+            return 0
+        segments = np.asarray(self._tables.block_segment).take(rows)
+        total, first = 0, int(segments.min())
+        lengths = np.asarray(self._tables.block_length).take(rows)
+        sizes = np.bincount(segments - first, disk_bytes(lengths))
+        for segment in (first + np.flatnonzero(sizes)).tolist():
+            size = int(sizes[segment - first])
             total += size
             live = self._disk_of(segment).live
             live[segment] += sign * size

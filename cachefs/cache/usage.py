@@ -21,7 +21,7 @@ from cachefs.plan.plan import Plan
 from cachefs.plan.policy import Policy
 from cachefs.plan.room import Room, Stock
 from cachefs.state.board import PAGE_SHIFT, TrailReader
-from cachefs.state.columns import BLOCKS, NODES, RETIRED
+from cachefs.state.columns import BLOCKS, RETIRED
 from cachefs.state.mount import MountState
 from cachefs.store.segments import disk_bytes
 
@@ -133,12 +133,13 @@ class Usage:
     def stored_bytes(self, entries: np.ndarray) -> int:
         """What the store holds of these entries' files."""
         tables = self._tables
-        with tables.lock:
-            wanted = np.zeros(tables.counts[NODES], bool)
-            wanted[np.asarray(tables.entry_node)[entries]] = True
-            blocks = tables.stored_rows()
-        blocks = blocks[wanted[np.asarray(tables.block_node)[blocks]]]
-        return int(np.sum(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64))))
+        wanted = np.zeros(len(tables.node_flags), bool)
+        wanted[tables.nodes_of(entries)] = True
+        columns, total = (tables.block_node, tables.block_segment, tables.block_length), 0
+        for batch in tables.batches(BLOCKS):
+            nodes, segments, lengths = (np.asarray(column)[batch] for column in columns)
+            total += int(np.sum(disk_bytes(lengths[wanted[nodes] & (segments != 0)]), dtype=int))
+        return total
 
     @property
     def _has_parts(self) -> bool:
@@ -151,8 +152,8 @@ class Usage:
         self.follower.observe_reads(seen, reads["pid"].tolist(), now)
 
     def _keys(self, entries: np.ndarray, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        columns = self._tables.block_start, self._tables.block_size
-        return keys_of(entries, np.stack([np.asarray(column)[blocks] for column in columns], 1))
+        starts, sizes = self._tables.starts(blocks), np.asarray(self._tables.block_size)[blocks]
+        return keys_of(entries, np.stack([starts.astype(np.uint64), sizes], 1))
 
     def _tell(self, listeners: list[list[np.ndarray]], events: np.ndarray) -> None:
         for listener in listeners:
@@ -213,7 +214,7 @@ class Usage:
             blocks=blocks,
             sizes=sizes,
             files=entries,
-            pinned=np.asarray(tables.entry_pinned)[entries] != 0,
+            pinned=tables.are_pinned(entries),
             dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
             thinning=slices,

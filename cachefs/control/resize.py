@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import numpy as np
-
 from cachefs.cache.space import MOST_PINNED_SHARE, Space
 from cachefs.cache.usage import Usage
 from cachefs.errors import CachefsError
 from cachefs.origin.caller import Caller
-from cachefs.state.columns import ENTRIES
 from cachefs.state.tables import Tables
 from cachefs.units import format_size
 
@@ -25,7 +22,7 @@ def resize(
     if not isinstance(size_bytes, int) or not 0 < size_bytes < 1 << 63:
         raise CachefsError("malformed command: 'size_bytes' is no size")
     main = space.disks[0]
-    pinned_bytes = usage.stored_bytes(np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES)))
+    pinned_bytes = usage.stored_bytes(tables.pinned())
     limit_bytes = space.limit_bytes - main.limit_bytes + size_bytes
     if size_bytes < main.limit_bytes and pinned_bytes > limit_bytes * MOST_PINNED_SHARE:
         raise CachefsError(

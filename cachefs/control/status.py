@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import stat
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from cachefs.infer.inference import Inference
 from cachefs.native import loading
 from cachefs.origin.caller import Caller
 from cachefs.plan.plan import WAITING, Plan
-from cachefs.state.columns import ASKED, ENTRIES, FED, NODES, RETIRED, Count, Flag
+from cachefs.state.columns import ASKED, FED, Count, Flag
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Stored
@@ -51,10 +51,11 @@ class Status:
         self._state, self._space, self._usage, self._prefetcher = state, space, usage, prefetcher
         self._bottleneck, self._shared, self._health = bottleneck, shared, health
         self._inference = inference
+        self._census = functools.lru_cache(1)(self._count)
 
     def report(self, caller: Caller | None = None) -> dict[str, Any]:
         state, usage = self._state, self._usage
-        config, tables, board, now = state.config, state.tables, state.board, time.monotonic()
+        config, board, now = state.config, state.board, time.monotonic()
         self._space.measure()
         with usage.lock:
             usage.catch_up()
@@ -63,10 +64,7 @@ class Status:
         opens = {tier: max(board.total(counter), 0) for tier, counter in _TIERS.items()}
         asked = {"ram": board.total(Count.FED_BYTES)}
         asked |= {tier: board.total(counter) for tier, counter in ASKED.items()}
-        nodes = slice(tables.counts[NODES])
-        is_file = ~tables.have(nodes, RETIRED) & (tables.kinds(nodes) == stat.S_IFREG)
-        cached = tables.how_stored(nodes) != Stored.NOTHING
-        pinned = np.flatnonzero(tables.used(tables.entry_pinned, ENTRIES) != 0)
+        known_files, cached_files, pinned_bytes = self._census(state.editor.revision)
         is_direct = config.engine == "direct"
         return {
             "origin": config.origin,
@@ -87,9 +85,9 @@ class Status:
                 {"path": d.folder, "used_bytes": d.used_bytes, "limit_bytes": d.limit_bytes}
                 for d in self._space.disks
             ],
-            "pinned_bytes": usage.stored_bytes(pinned) if len(pinned) else 0,
-            "known_files": int(is_file.sum()),
-            "cached_files": int((is_file & cached).sum()),
+            "pinned_bytes": pinned_bytes,
+            "known_files": known_files,
+            "cached_files": cached_files,
             "opens": sum(opens.values()),
             "opens_by_tier": opens,
             "hit_rates": {
@@ -120,6 +118,12 @@ class Status:
             },
             "warnings": self._health.warnings,
         }
+
+    def _count(self, unless_changed: int) -> tuple[int, int, int]:
+        """The files that are known and cached, and the pinned bytes."""
+        tables = self._state.tables
+        pinned = tables.pinned()
+        return *tables.count_files(), self._usage.stored_bytes(pinned) if len(pinned) else 0
 
     def _look_ahead(self) -> str:
         follower = self._usage.follower

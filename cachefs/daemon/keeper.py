@@ -131,9 +131,9 @@ class Keeper:
         )  # fmt: skip
         self.filesystem = Filesystem(operations, reading, writing, namespace)
 
-        self.checkpoints = checkpoints
-        self._state, self._saved, self._space = state, saved, space
-        self._tree, self._shared = tree, shared
+        self.checkpoints, self.usage = checkpoints, usage
+        self.state, self._saved, self._space = state, saved, space
+        self.tree, self._shared = tree, shared
         self._threads = {
             "kernel-ahead": kernel_ahead.restore_when_due,
             "commit": cache.commit_next,
@@ -152,7 +152,7 @@ class Keeper:
 
     def start(self) -> None:
         """Afterwards the tables may be served from."""
-        health, flags = self._state.health, self._state.board.flags
+        health, flags = self.state.health, self.state.board.flags
         try:
             self._space.adopt(self._saved.after_crash, self._saved.disks_left_out)
             self._space.make_room(0)  # --size may be smaller than last time
@@ -161,7 +161,7 @@ class Keeper:
         if self._shared:
             self._shared.start()
         if not flags[Flag.LOADED]:
-            self._tree.check(ROOT)
+            self.tree.check(ROOT)
             flags[Flag.LOADED] = 1
             self.checkpoints.save()  # from now on, a crash shows as one
         for name, step in self._threads.items():

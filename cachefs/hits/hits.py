@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 from time import monotonic, sleep
 
-from cachefs.attrs import ATTRS
 from cachefs.state.board import TrailWriter
 from cachefs.state.columns import (
     BARS_LOOKUP,
@@ -160,7 +159,7 @@ class Hits:
         until = tables.fresh_until[entry]
         fence()
         node = tables.entry_node[entry]
-        attrs = ATTRS.unpack_from(tables.node_attrs, node * ATTRS.size)
+        attrs = tables.attrs(node)
         fence()
         valid_s = until - monotonic()
         # The keeper withdraws trust before it rewrites attributes, so these are not torn.

@@ -7,7 +7,7 @@
 
 #include "companion.h"
 
-enum { ATTRS_WORDS = ATTRS_BYTES / 8, MOST_LINKS_FOLLOWED = 1 << 16, PAGE_SHIFT = 12 };
+enum { ATTRS_WORDS = ATTRS_BYTES / 8, PAGE_SHIFT = 12 };
 static const double FEEDER_POLL_S = 20e-6, FEEDER_PATIENCE_S = 0.1;
 
 struct event {
@@ -15,7 +15,8 @@ struct event {
     double time;
 };
 
-_Static_assert(sizeof(struct attrs) == ATTRS_BYTES, "`ATTRS` of attrs.py");
+_Static_assert(sizeof(struct attrs) == ATTRS_BYTES, "`NODE_ATTRS` of columns.py");
+_Static_assert(sizeof(struct profile) == PROFILE_BYTES, "`PROFILE` of columns.py");
 _Static_assert(sizeof(struct event) == EVENT_BYTES, "`EVENT` of board.py");
 
 struct string text_at(uint32_t place) {
@@ -55,7 +56,6 @@ static void leave_trail(struct event event) {
 static uint32_t find_entry(uint32_t folder, struct string name) {
     uint32_t digest = XXH32(name.bytes, name.length, 0);
     uint32_t entry = name_heads[(digest + folder * GOLDEN) & *name_mask];
-    /* A chain may run in a circle for as long as a keeper that died rebuilding it is not back. */
     for (int links = 0; entry && links < MOST_LINKS_FOLLOWED; links++, entry = name_links[entry]) {
         if (entry_hash[entry] != digest || entry_parent[entry] != folder)
             continue;
@@ -78,8 +78,9 @@ static bool find_fresh(uint32_t entry, struct found *found) {
     if (node_flags[node] & BARS_LOOKUP)
         return false;
     memcpy(&found->attrs, words, ATTRS_BYTES);
+    memcpy(&found->profile, profiles + (size_t)found->attrs.profile * PROFILE_BYTES, PROFILE_BYTES);
     found->node = node;
-    found->was_known = atomic_exchange(&told_until[node], until) != 0;
+    found->was_known = atomic_exchange(&told_until[node], (float)until) != 0;
     return true;
 }
 

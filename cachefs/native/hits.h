@@ -3,15 +3,24 @@
 
 #include "shared.h"
 
+/* A chain may run in a circle for as long as a keeper that died changing it is not back. */
+enum { MOST_LINKS_FOLLOWED = 1 << 16 };
+
 struct attrs {
-    uint64_t ino, size, blocks;
+    uint64_t ino, size;
     int64_t atime_ns, mtime_ns, ctime_ns;
-    uint32_t mode, nlink, uid, gid, rdev, padding;
+    uint32_t mode, profile;
+};
+
+struct profile {
+    uint64_t more_blocks; /* than `size / 512` */
+    uint32_t nlink, uid, gid, rdev;
 };
 
 struct found {
     uint32_t node;
     struct attrs attrs;
+    struct profile profile;
     double valid_s;
     bool was_known; /* to the kernel, which may then have its pages */
 };

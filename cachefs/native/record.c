@@ -32,26 +32,27 @@ static bool holds(uint32_t row, uint64_t offset) {
     return block_segment[row] && offset - block_start[row] < block_size[row];
 }
 
-/* The stored block that has this byte, or 0. Links always lead to earlier rows. */
+/* The stored block that has this byte, or 0. See `Tables.start` for a file's first. */
 static uint32_t find_block(uint32_t node, uint64_t offset) {
     uint32_t row = node_data[node];
-    if (row < rows && holds(row, offset))
+    if (row < rows && block_segment[row] && offset < block_size[row])
         return row;
     row = block_heads[(node * GOLDEN + (uint32_t)(offset / block_bytes)) & *block_mask];
-    while (row && !(block_node[row] == node && holds(row, offset)))
-        row = block_links[row];
-    return row;
+    for (int links = 0; row && links < MOST_LINKS_FOLLOWED; links++, row = block_links[row])
+        if (block_node[row] == node && holds(row, offset))
+            return row;
+    return 0;
 }
 
 /* False if the block has just been evicted. Its bytes change only while its segment is 0, and no
  * place ever recurs, so what is read between two sights of one place belongs together. */
-static bool describe(struct span *span, uint32_t row) {
+static bool describe(struct span *span, uint32_t node, uint32_t row) {
     struct extent *extent = &span->extent;
     span->row = row;
     extent->segment = block_segment[row];
     extent->offset = block_offset[row];
     extent->length = block_length[row];
-    span->first = block_start[row];
+    span->first = row == node_data[node] ? 0 : block_start[row];
     span->limit = span->first + block_size[row];
     return extent->segment && block_segment[row] == extent->segment &&
            block_offset[row] == extent->offset;
@@ -68,7 +69,7 @@ int locate(uint32_t node, uint64_t offset, uint32_t size, struct span spans[MOST
     int count = 0;
     for (; offset < stop; count++) {
         struct span *span = &spans[count];
-        if (count == MOST_SPANS || !describe(span, find_block(node, offset)))
+        if (count == MOST_SPANS || !describe(span, node, find_block(node, offset)))
             return -1;
         if (offset < span->first || offset >= span->limit)
             return -1;

@@ -63,7 +63,7 @@ static struct fuse_entry_out describe(const struct found *found) {
         .attr_valid_nsec = nanoseconds(valid_ns),
         .attr.ino = attrs->ino,
         .attr.size = attrs->size,
-        .attr.blocks = attrs->blocks,
+        .attr.blocks = attrs->size / 512 + found->profile.more_blocks,
         .attr.atime = seconds(attrs->atime_ns),
         .attr.atimensec = nanoseconds(attrs->atime_ns),
         .attr.mtime = seconds(attrs->mtime_ns),
@@ -71,10 +71,10 @@ static struct fuse_entry_out describe(const struct found *found) {
         .attr.ctime = seconds(attrs->ctime_ns),
         .attr.ctimensec = nanoseconds(attrs->ctime_ns),
         .attr.mode = attrs->mode,
-        .attr.nlink = attrs->nlink,
-        .attr.uid = attrs->uid,
-        .attr.gid = attrs->gid,
-        .attr.rdev = attrs->rdev,
+        .attr.nlink = found->profile.nlink,
+        .attr.uid = found->profile.uid,
+        .attr.gid = found->profile.gid,
+        .attr.rdev = found->profile.rdev,
         .attr.blksize = PREFERRED_IO_BYTES,
     };
 }

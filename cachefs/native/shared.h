@@ -15,6 +15,7 @@
 /* Name, type, and its `struct` code. Of a column that comes in lanes, this process's own. */
 #define COLUMNS(X)                                                                                 \
     X(text, const char, 'B')                                                                       \
+    X(profiles, const char, 'B')                                                                   \
     X(entry_parent, const _Atomic uint32_t, 'I')                                                   \
     X(entry_name, const _Atomic uint32_t, 'I')                                                     \
     X(entry_hash, const _Atomic uint32_t, 'I')                                                     \
@@ -36,7 +37,7 @@
     X(keeper_opens, const _Atomic uint16_t, 'H')                                                   \
     X(server_opens, _Atomic uint16_t, 'H')                                                         \
     X(fed, _Atomic uint8_t, 'B')                                                                   \
-    X(told_until, _Atomic double, 'd')                                                             \
+    X(told_until, _Atomic float, 'f')                                                              \
     X(block_heads, const _Atomic uint32_t, 'I')                                                    \
     X(block_links, const _Atomic uint32_t, 'I')                                                    \
     X(block_mask, const _Atomic uint32_t, 'I')                                                     \
@@ -70,8 +71,10 @@
 // clang-format on
 
 /* Numbers that the compiler must know. `attach` refuses to run if Python's differ. */
-#define FIXED_NUMBERS(X) X(ATTRS_BYTES) X(EVENT_BYTES) X(PIECE_BYTES) X(MOST_READ_BYTES)
-enum { ATTRS_BYTES = 72, EVENT_BYTES = 32, PIECE_BYTES = 64 << 10, MOST_READ_BYTES = 1 << 20 };
+#define FIXED_NUMBERS(X)                                                                           \
+    X(ATTRS_BYTES) X(PROFILE_BYTES) X(EVENT_BYTES) X(PIECE_BYTES) X(MOST_READ_BYTES)
+enum { ATTRS_BYTES = 48, PROFILE_BYTES = 24, EVENT_BYTES = 32 };
+enum { PIECE_BYTES = 64 << 10, MOST_READ_BYTES = 1 << 20 };
 
 /* Of the xxHash and zstd libraries: name, result and arguments. */
 #define FUNCTIONS(X)                                                                               \

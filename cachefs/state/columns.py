@@ -7,14 +7,18 @@ a `struct` code. The name of a lasting column is a key in the stored format.
 from __future__ import annotations
 
 import enum
+import struct
 from typing import NamedTuple
-
-from cachefs.attrs import ATTRS
 
 ROOT = 1  # both the root's entry and its node; row 0 means "none"
 
-# What a column has one row for. The first four are places in `Tables.counts`.
-ENTRIES, NODES, BLOCKS, TEXT, FIXED = range(5)
+# What a column has one row for. All but the last are places in `Tables.counts`.
+ENTRIES, NODES, BLOCKS, TEXT, PROFILES, FIXED = range(6)
+
+# A node's own attributes: inode, size, atime, mtime, ctime, mode and profile. A *profile* has those
+# that many share: the 512-byte blocks beyond `size // 512`, links, uid, gid and rdev. None changes.
+NODE_ATTRS, PROFILE = struct.Struct("<QQqqqII"), struct.Struct("<QIIII")
+GROUP_ROWS = 1 << 12
 
 # Bits of `node_flags`.
 RETIRED = 1  # no name leads here any more; open files still may
@@ -105,8 +109,9 @@ class Declared(NamedTuple):
 
 
 TABLES = (
-    Declared("counts", "Q", FIXED, width=4),  # rows in use, of each kind
+    Declared("counts", "Q", FIXED, width=FIXED),  # rows in use, of each kind
     Declared("text", "B", TEXT, lasting=True),  # names and link targets, each behind its length
+    Declared("profiles", "B", PROFILES, width=PROFILE.size, lasting=True),
     # Entries
     Declared("entry_parent", "I", ENTRIES, lasting=True),
     Declared("entry_name", "I", ENTRIES, lasting=True),  # a place in `text`
@@ -115,8 +120,12 @@ TABLES = (
     Declared("entry_pinned", "I", ENTRIES, lasting=True),  # 1: by the owner; else 2 + a uid
     Declared("fresh_until", "d", ENTRIES),  # on the monotonic clock
     Declared("checked_at", "d", ENTRIES),  # when the origin was asked; 0: not in this mount
+    Declared("has_pins", "B", FIXED),  # else `entry_pinned` is left unread, and so takes no RAM
+    # For each group of entries, bounds on their parents, which let a search pass over it.
+    Declared("least_parent", "I", FIXED, width=(1 << 32) // GROUP_ROWS),
+    Declared("most_parent", "I", FIXED, width=(1 << 32) // GROUP_ROWS),
     # Nodes
-    Declared("node_attrs", "B", NODES, width=ATTRS.size, lasting=True),
+    Declared("node_attrs", "B", NODES, width=NODE_ATTRS.size, lasting=True),
     Declared("node_entry", "I", NODES, lasting=True),  # one of its names
     Declared("node_flags", "B", NODES, lasting=True),
     Declared("node_stamp", "Q", NODES, lasting=True),  # names its stored content; 0: none
@@ -127,10 +136,10 @@ TABLES = (
     Declared("admitted", "I", NODES),  # if PRIVATE: 1 + the last uid that the origin let read it
     Declared("opens", "H", NODES, Writer.LANE),  # only the sum over lanes means anything
     Declared("fed", "B", NODES, Writer.KEEPER | Writer.FEEDER | Writer.SERVER),
-    Declared("told_until", "d", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup
+    Declared("told_until", "f", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup
     # Blocks
     Declared("block_node", "I", BLOCKS, lasting=True),
-    Declared("block_start", "Q", BLOCKS, lasting=True),  # in the file
+    Declared("block_start", "Q", BLOCKS, lasting=True),  # in the file; see `Tables.start`
     Declared("block_size", "I", BLOCKS, lasting=True),
     Declared("block_segment", "I", BLOCKS, lasting=True),  # 0 unless stored
     Declared("block_offset", "I", BLOCKS, lasting=True),

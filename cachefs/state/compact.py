@@ -10,8 +10,9 @@ import stat
 
 import numpy as np
 
-from cachefs.state.columns import BLOCKS, ENTRIES, NODES, RETIRED, ROOT, TEXT
+from cachefs.state.columns import BLOCKS, ENTRIES, NODES, PROFILES, RETIRED, ROOT, TEXT
 from cachefs.state.editor import Editor
+from cachefs.state.memory import release
 from cachefs.state.tables import Tables
 
 _TOLERATED_DEAD_ROWS = 4096
@@ -28,6 +29,8 @@ def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
 
     parents, nodes = used("entry_parent"), used("entry_node")
     retired = used("node_flags") & RETIRED != 0
+    if not _may_be_worth_it(tables, retired):
+        return False
     entries = ((nodes != 0) & ~retired[nodes]) | (used("entry_pinned") != 0)
     for files in plans:
         entries[files] = True
@@ -38,7 +41,12 @@ def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
     live[nodes[entries]] = True
     live &= ~retired
     live[0] = True
-    keep = {ENTRIES: entries, NODES: live, BLOCKS: _current_blocks(tables, live)}
+    profiles, shared = (
+        used("node_attrs").view(np.uint32)[:, -1],
+        np.zeros(len(used("profiles")), bool),
+    )
+    shared[profiles[live]] = True
+    keep = {ENTRIES: entries, NODES: live, BLOCKS: _current_blocks(tables, live), PROFILES: shared}
     total = sum(map(len, keep.values()))
     dead = total - sum(int(rows.sum()) for rows in keep.values())
     if dead < max(_TOLERATED_DEAD_ROWS, total * _TOLERATED_DEAD_SHARE):
@@ -59,13 +67,15 @@ def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
         (nodes, NODES),
         (used("node_entry"), ENTRIES),
         (used("block_node"), NODES),
+        (profiles, PROFILES),
         *((files, ENTRIES) for files in plans),
     ):
         column[:] = new[kind][column]
     for column, kind in columns.values():
         if kind != TEXT:
             kept = column[: len(keep[kind])][keep[kind]]
-            column[: len(kept)], column[len(kept) : len(keep[kind])] = kept, 0
+            column[: len(kept)] = kept
+            release(column[len(kept) : len(keep[kind])])
     for kind, rows in keep.items():
         editor.set_count(kind, int(rows.sum()))
     # A hard link's node may have been known by a name that is gone.
@@ -74,6 +84,15 @@ def compact(tables: Tables, editor: Editor, plans: list[np.ndarray]) -> bool:
     nameless = used("entry_node")[primary[owners]] != owners
     primary[owners[nameless]] = named[nameless]
     return True
+
+
+def _may_be_worth_it(tables: Tables, retired: np.ndarray) -> bool:
+    """By a count that is quick, and too high if anything."""
+    total = sum(tables.counts[kind] for kind in (ENTRIES, NODES, BLOCKS, PROFILES))
+    named = np.count_nonzero(tables.used(tables.entry_node, ENTRIES))
+    stored = np.count_nonzero(tables.used(tables.block_segment, BLOCKS))
+    live = 2 * (min(int(named), len(retired)) - np.count_nonzero(retired)) + stored
+    return bool(total - live >= max(_TOLERATED_DEAD_ROWS, total * _TOLERATED_DEAD_SHARE))
 
 
 def _current_blocks(tables: Tables, live: np.ndarray) -> np.ndarray:

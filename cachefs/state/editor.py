@@ -1,6 +1,6 @@
 """The tables' owner: every change that the keeper makes to them is one of these methods.
 
-Each takes `tables.lock`, and counts up `revision` if a checkpoint would now differ. Other processes
+Each takes `tables.lock`, and tells `changes` before it writes to a lasting column. Other processes
 read meanwhile, so a row is filled before anything points to it, and while mounted no row passes to
 another file. A keeper that is killed between two statements leaves tables that `reindex` makes
 whole.
@@ -18,16 +18,21 @@ from types import SimpleNamespace
 import numpy as np
 from xxhash import xxh32_intdigest
 
-from cachefs.attrs import ATTRS, Attrs
+from cachefs.attrs import Attrs
 from cachefs.state.board import KEEPER_LANE
+from cachefs.state.changes import Changes
 from cachefs.state.columns import (
     BLOCKS,
     DIRTY,
     ENTRIES,
+    GROUP_ROWS,
     HELD,
     NO_XATTRS,
+    NODE_ATTRS,
     NODES,
     PRIVATE,
+    PROFILE,
+    PROFILES,
     RACY,
     RETIRED,
     ROOT,
@@ -37,23 +42,34 @@ from cachefs.state.columns import (
     UNSURE,
 )
 from cachefs.state.index import Index
-from cachefs.state.memory import Column
+from cachefs.state.memory import Column, release
 from cachefs.state.names import NameBatch
 from cachefs.state.ordering import fence
+from cachefs.state.parallel import run_all
 from cachefs.state.tables import GOLDEN, Tables
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
+
+_MOST_REMEMBERED_PROFILES = 1 << 16
+_NODES_PER_BUCKET = 4  # only the keeper looks them up, once for each new file
 
 
 class Editor:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._lock = tables, tables.lock
         self._columns = columns = SimpleNamespace(**tables.writable)
-        self._by_name = Index(columns.name_heads, columns.name_links, columns.name_mask)
-        self._by_inode = Index(columns.inode_heads, columns.inode_links, columns.inode_mask)
-        self._by_zone = Index(columns.block_heads, columns.block_links, columns.block_mask)
-        self._indexed_blocks = 0
-        self.revision = 0
+        self._arrays = {name: array for name, (array, _) in self.lasting_columns().items()}
+        self.changes = Changes(self._arrays)
+        names = columns.name_heads, columns.name_links, columns.name_mask
+        inodes = columns.inode_heads, columns.inode_links, columns.inode_mask
+        zones = columns.block_heads, columns.block_links, columns.block_mask
+        self._by_name, self._by_zone = (
+            Index(names, self._name_codes),
+            Index(zones, self._zone_codes),
+        )
+        self._by_inode = Index(inodes, self._inode_codes, _NODES_PER_BUCKET)
+        self._profiles: dict[bytes, int] = {}
+        self.revision = 0  # counts up when a checkpoint would differ
         self.placements = 0  # counts up when a block is stored, moved or forgotten
 
     # As a keeper starts
@@ -66,6 +82,11 @@ class Editor:
             for c, array in arrays.items()
         }
 
+    def note_all_changed(self) -> None:
+        """The next checkpoint must compare every page with the saved one."""
+        for name, (_, kind) in self.lasting_columns().items():
+            self.changes.note(name, 0, self._columns.counts[kind])
+
     def set_count(self, kind: int, rows: int) -> None:
         self._columns.counts[kind] = rows
 
@@ -73,36 +94,37 @@ class Editor:
         """Know nothing but that there is a root."""
         columns = self._columns
         for column, kind in self.lasting_columns().values():
-            column[: columns.counts[kind]] = 0
+            release(column[: columns.counts[kind]])
         columns.counts[ENTRIES] = columns.counts[NODES] = ROOT + 1
-        columns.counts[BLOCKS], columns.counts[TEXT] = 1, 2
+        columns.counts[BLOCKS], columns.counts[TEXT], columns.counts[PROFILES] = 1, 2, 1
+        columns.has_pins[0], self._profiles = 0, {}
         columns.entry_node[ROOT] = columns.node_entry[ROOT] = ROOT
         self._set_attrs(ROOT, Attrs(0, 0, 0, 0, 0, 0, stat.S_IFDIR, 0, 0, 0, 0))
 
     def forget_last_mount(self, unsure: bool) -> None:
         """No file is open now. `unsure`: what was saved may be out of date."""
         flags = self._tables.used(self._columns.node_flags, NODES)
+        self.changes.note("node_flags", 0, len(flags))
         flags[flags & DIRTY != 0] |= RETIRED
         flags &= ~np.uint8(HELD)
         if unsure:
             flags |= UNSURE
 
+    def note_pins(self) -> None:
+        self._columns.has_pins[0] = True
+
     def trust_for_ever(self) -> None:
-        tables = self._tables
-        nodes = tables.used(tables.entry_node, ENTRIES)
-        trusted = (nodes != 0) & ~tables.have(nodes, UNSURE)
-        trusted[ROOT] &= tables.attrs(ROOT).nlink != 0
-        tables.used(self._columns.fresh_until, ENTRIES)[trusted] = math.inf
+        tables, fresh_until = self._tables, np.asarray(self._columns.fresh_until)
+        for entries in tables.batches(ENTRIES):
+            nodes = self._arrays["entry_node"][entries]
+            trusted = (nodes != 0) & ~tables.have(nodes, UNSURE)
+            fresh_until[entries] = np.where(trusted, math.inf, 0)
+        if not tables.attrs(ROOT).nlink:
+            fresh_until[ROOT] = 0
 
     def reindex(self) -> None:
         """Work out afresh all that follows from the lasting columns."""
-        tables = self._tables
-        self._reindex_names()
-        self._reindex_inodes()
-        self._reindex_blocks()
-        rows, stored = tables.stored_rows(), tables.used(self._columns.stored_bytes, NODES)
-        owners, sizes = np.asarray(tables.block_node)[rows], np.asarray(tables.block_size)[rows]
-        stored[:] = np.bincount(owners, sizes, len(stored))
+        run_all([self._reindex_names, self._reindex_blocks, self._reindex_inodes])
 
     # Entries
 
@@ -112,8 +134,6 @@ class Editor:
             if not entry:
                 entry = self._take(ENTRIES, 1, self._columns.entry_parent)
                 self.place_entry(entry, folder, name)
-                if self._by_name.is_crowded(entry):
-                    self._reindex_names()
             return entry
 
     def ensure_entries(self, folders: np.ndarray, names: list[bytes]) -> np.ndarray:
@@ -135,16 +155,16 @@ class Editor:
         place = self._take(TEXT, len(text), columns.text)
         first = self._take(ENTRIES, len(chosen), columns.entry_parent)
         rows = np.arange(first, first + len(chosen), dtype=np.uint32)
-        np.asarray(columns.text)[place : place + len(text)] = text
-        np.asarray(columns.entry_name)[rows] = place + starts
-        np.asarray(columns.entry_hash)[rows] = batch.digests[chosen]
+        self.changes.note("text", place, len(text))
+        self._arrays["text"][place : place + len(text)] = text
+        self._put_all("entry_name", rows, place + starts)
+        self._put_all("entry_hash", rows, batch.digests[chosen])
         fence()
-        np.asarray(columns.entry_parent)[rows] = batch.folders[chosen]
-        if self._by_name.is_crowded(int(rows[-1])):
-            self._reindex_names()
-        else:
-            self._by_name.add_many(batch.codes[chosen], rows)
-        self.revision += 1
+        self._put_all("entry_parent", rows, folders := batch.folders[chosen])
+        for group in range(first // GROUP_ROWS, int(rows[-1]) // GROUP_ROWS + 1):
+            theirs = folders[max(group * GROUP_ROWS - first, 0) : (group + 1) * GROUP_ROWS - first]
+            self._note_parents(group, int(theirs.min()), int(theirs.max()))
+        self._by_name.add_many(batch.codes[chosen], rows)
         return rows
 
     def place_entry(self, entry: int, folder: int, name: bytes) -> None:
@@ -153,24 +173,23 @@ class Editor:
         with self._lock:
             if parent := columns.entry_parent[entry]:
                 self._by_name.remove(columns.entry_hash[entry] + parent * GOLDEN, entry)
-                columns.entry_parent[entry] = 0
-            columns.entry_name[entry] = self.add_text(name)
-            columns.entry_hash[entry] = digest = xxh32_intdigest(name)
+                self._put("entry_parent", entry, 0)
+            self._put("entry_name", entry, self.add_text(name))
+            self._put("entry_hash", entry, digest := xxh32_intdigest(name))
+            self._note_parents(entry // GROUP_ROWS, folder, folder)
             fence()
-            columns.entry_parent[entry] = folder
+            self._put("entry_parent", entry, folder)
             self._by_name.add(digest + folder * GOLDEN, entry)
-            self.revision += 1
 
     def point(self, entry: int, node: int) -> None:
         """Have the name lead to `node`, or with 0 to nothing."""
         with self._lock:
-            self._columns.entry_node[entry] = node
-            self.revision += 1
+            self._put("entry_node", entry, node)
 
     def set_pinned(self, entries: np.ndarray, pinned: int | np.ndarray) -> None:
         with self._lock:
-            np.asarray(self._columns.entry_pinned)[entries] = pinned
-            self.revision += 1
+            self._columns.has_pins[0] = True
+            self._put_all("entry_pinned", entries, pinned)
 
     def trust(self, entry: int, checked_at: float, until: float) -> None:
         with self._lock:
@@ -188,8 +207,8 @@ class Editor:
         with self._lock:
             entries = self._tables.below([entry])
             np.asarray(self._columns.fresh_until)[entries] = 0
-            np.asarray(self._columns.node_flags)[self._tables.nodes_of(entries)] |= UNSURE
-            self.revision += 1
+            nodes = self._tables.nodes_of(entries)
+            self._put_all("node_flags", nodes, self._arrays["node_flags"][nodes] | UNSURE)
 
     # Nodes
 
@@ -199,12 +218,10 @@ class Editor:
         with self._lock:
             node = self._take(NODES, 1, columns.node_entry)
             self._set_attrs(node, attrs)
-            columns.node_entry[node] = entry
+            self._put("node_entry", node, entry)
             if stat.S_ISLNK(attrs.mode):
-                columns.node_data[node] = self.add_text(target)
+                self._put("node_data", node, self.add_text(target))
             self._by_inode.add(attrs.ino ^ attrs.ino >> 32, node)
-            if self._by_inode.is_crowded(node):
-                self._reindex_inodes()
             return node
 
     def update(self, node: int, attrs: Attrs) -> None:
@@ -218,12 +235,10 @@ class Editor:
             self.unmark(node, NO_XATTRS)
             self._columns.admitted[node] = 0
             fresh_until[entry] = math.nextafter(until, 0)  # a racing reader sees it move
-            self.revision += 1
 
     def set_main_name(self, node: int, entry: int) -> None:
         with self._lock:
-            self._columns.node_entry[node] = entry
-            self.revision += 1
+            self._put("node_entry", node, entry)
 
     def set_identity(self, node: int, identity: int) -> None:
         self._columns.identity[node] = identity
@@ -280,18 +295,18 @@ class Editor:
             if not columns.node_stamp[node]:
                 if tables.sizes[node] and not columns.node_data[node]:
                     first = self._take(BLOCKS, 1, columns.block_node)
-                    columns.block_node[first] = node
-                    columns.node_data[node] = first
+                    self._put("block_node", first, node)
+                    self._put("node_data", node, first)
                 fence()
-                columns.node_stamp[node] = int.from_bytes(os.urandom(8), "little") | 1
-                self.revision += 1
+                self._put("node_stamp", node, int.from_bytes(os.urandom(8), "little") | 1)
             return columns.node_stamp[node]
 
     def clear_stamp(self, node: int) -> None:
         """Only after `unplace` of its blocks, which a crash must not leave to the next stamp."""
         with self._lock:
-            self.revision += bool(self._columns.node_stamp[node])
-            self._columns.node_stamp[node] = self._columns.fed[node] = 0
+            if self._columns.node_stamp[node]:
+                self._put("node_stamp", node, 0)
+            self._columns.fed[node] = 0
             self.unmark(node, RACY | UNPROVEN)
 
     def add_block(self, node: int, span: range, is_coming: Callable[[int], bool]) -> int:
@@ -311,13 +326,10 @@ class Editor:
                 row = min(idle, default=(0, 0))[1]  # the nearest: the policy remembers it by row
             is_new = not row
             row = row or self._take(BLOCKS, 1, columns.block_node)
-            columns.block_start[row], columns.block_size[row] = span.start, len(span)
-            columns.block_node[row] = node
+            self._set_span(row, span)
+            self._put("block_node", row, node)
             if is_new:
                 self._by_zone.add(node * GOLDEN + zone, row)
-                self._indexed_blocks += 1
-                if self._by_zone.is_crowded(self._indexed_blocks):
-                    self._reindex_blocks()
             return row
 
     def place(self, segment: int, records: Iterable[tuple[int, range, int, int]]) -> None:
@@ -325,14 +337,13 @@ class Editor:
         columns = self._columns
         with self._lock:
             for row, span, offset, length in records:
-                columns.block_start[row], columns.block_size[row] = span.start, len(span)
-                columns.block_length[row] = length
+                self._set_span(row, span)
+                self._put("block_length", row, length)
                 fence()  # see `Tables.record`
-                columns.block_offset[row] = offset
+                self._put("block_offset", row, offset)
                 fence()
-                columns.block_segment[row] = segment
+                self._put("block_segment", row, segment)
                 columns.stored_bytes[columns.block_node[row]] += len(span)
-            self.revision += 1
             self.placements += 1
 
     def unplace(self, rows: np.ndarray) -> None:
@@ -342,24 +353,58 @@ class Editor:
             nodes, places = np.unique(np.asarray(columns.block_node)[rows], return_inverse=True)
             sizes = np.bincount(places, np.asarray(columns.block_size)[rows])
             np.asarray(columns.stored_bytes)[nodes] -= sizes.astype(np.uint64)
-            np.asarray(columns.block_segment)[rows] = 0
-            self.revision += 1
+            self._put_all("block_segment", rows, 0)
             self.placements += 1
 
     def add_text(self, value: bytes) -> int:
-        text = self._columns.text
         with self._lock:
-            place = self._take(TEXT, 2 + len(value), text)
-            text[place : place + 2 + len(value)] = len(value).to_bytes(2, "little") + value
+            place = self._take(TEXT, 2 + len(value), self._columns.text)
+            self._put_bytes("text", place, len(value).to_bytes(2, "little") + value)
             return place
 
-    def _set_attrs(self, node: int, attrs: Attrs) -> None:
+    def _put(self, name: str, row: int, value: int) -> None:
+        """In a lasting column."""
+        self.changes.note(name, row)
+        self._tables.writable[name][row] = value
+        self.revision += 1
+
+    def _put_all(self, name: str, rows: np.ndarray, values: np.ndarray | int) -> None:
+        self.changes.note_all(name, rows)
+        self._arrays[name][rows] = values
+        self.revision += 1
+
+    def _put_bytes(self, name: str, row: int, value: bytes) -> None:
         # Not pack_into, which first zeroes what another process may be reading.
-        self._columns.node_attrs[node * ATTRS.size : (node + 1) * ATTRS.size] = ATTRS.pack(*attrs)
+        width = self._arrays[name].strides[0]
+        self.changes.note(name, row, len(value) // width)
+        self._tables.writable[name][row * width : row * width + len(value)] = value
+        self.revision += 1
+
+    def _set_attrs(self, node: int, attrs: Attrs) -> None:
+        shared = PROFILE.pack((attrs.blocks - (attrs.size >> 9)) % (1 << 64), *attrs[7:])
+        if not (profile := self._profiles.get(shared)):
+            if len(self._profiles) > _MOST_REMEMBERED_PROFILES:
+                self._profiles.clear()
+            profile = self._profiles[shared] = self._take(PROFILES, 1, self._columns.node_entry)
+            self._put_bytes("profiles", profile, shared)
+            fence()
+        self._put_bytes("node_attrs", node, NODE_ATTRS.pack(*attrs[:2], *attrs[3:7], profile))
 
     def _set_flags(self, node: int, flags: int) -> None:
-        self.revision += bool((self._columns.node_flags[node] ^ flags) & ~HELD)
-        self._columns.node_flags[node] = flags
+        if (self._columns.node_flags[node] ^ flags) & ~HELD:
+            self._put("node_flags", node, flags)
+        else:
+            self._columns.node_flags[node] = flags
+
+    def _set_span(self, row: int, span: range) -> None:
+        if span.start:  # else it is its file's first row, which never had another start
+            self._put("block_start", row, span.start)
+        self._put("block_size", row, len(span))
+
+    def _note_parents(self, group: int, least: int, most: int) -> None:
+        columns = self._columns
+        columns.least_parent[group] = min(least, columns.least_parent[group] or least)
+        columns.most_parent[group] = max(most, columns.most_parent[group])
 
     def _take(self, kind: int, count: int, column: Column) -> int:
         first = self._columns.counts[kind]
@@ -371,17 +416,37 @@ class Editor:
     def _reindex_names(self) -> None:
         tables = self._tables
         parents = tables.used(tables.entry_parent, ENTRIES)
-        self._by_name.rebuild(tables.used(tables.entry_hash, ENTRIES) + parents * np.uint32(GOLDEN))
+        groups = np.arange(0, len(parents), GROUP_ROWS)
+        least = np.minimum.reduceat(parents, groups).clip(ROOT)
+        np.asarray(self._columns.least_parent)[: len(groups)] = least
+        np.asarray(self._columns.most_parent)[: len(groups)] = np.maximum.reduceat(parents, groups)
+        self._by_name.rebuild(len(parents), tables.batches(ENTRIES))
 
     def _reindex_inodes(self) -> None:
-        inodes = self._tables.used(self._tables.inodes, NODES)
-        self._by_inode.rebuild(inodes ^ inodes >> np.uint64(32))
+        tables = self._tables
+        self._by_inode.rebuild(tables.counts[NODES], tables.batches(NODES))
+        profiles = self._arrays["profiles"][: tables.counts[PROFILES]]
+        latest = range(1, len(profiles))[-_MOST_REMEMBERED_PROFILES // 2 :]
+        self._profiles = {profiles[row].tobytes(): row for row in latest}
 
     def _reindex_blocks(self) -> None:
-        tables = self._tables
-        starts = tables.used(tables.block_start, BLOCKS)
-        rows = np.flatnonzero(starts)
-        nodes = np.asarray(tables.block_node)[rows].astype(np.uint64)
-        zones = starts[rows] // np.uint64(tables.block_bytes)
-        self._by_zone.rebuild(nodes * np.uint64(GOLDEN) + zones, rows)
-        self._indexed_blocks = len(rows)
+        tables, arrays, later = self._tables, self._arrays, []
+        release(stored := tables.used(self._columns.stored_bytes, NODES))
+        for batch in tables.batches(BLOCKS):
+            sizes = arrays["block_size"][batch] * (arrays["block_segment"][batch] != 0)
+            np.add.at(stored, arrays["block_node"][batch], sizes.astype(np.uint64))
+            rows = np.arange(batch.start, batch.stop)
+            later.append(rows[tables.starts(rows) != 0])
+        self._by_zone.rebuild(sum(map(len, later)), (rows for rows in later if len(rows)))
+
+    def _name_codes(self, entries: np.ndarray | slice) -> np.ndarray:
+        arrays = self._arrays
+        return arrays["entry_hash"][entries] + arrays["entry_parent"][entries] * np.uint32(GOLDEN)
+
+    def _inode_codes(self, nodes: np.ndarray | slice) -> np.ndarray:
+        inodes = np.asarray(self._tables.inodes)[nodes]
+        return (inodes ^ inodes >> np.uint64(32)).astype(np.uint32)
+
+    def _zone_codes(self, rows: np.ndarray | slice) -> np.ndarray:
+        zones = self._arrays["block_start"][rows] // np.uint64(self._tables.block_bytes)
+        return self._arrays["block_node"][rows] * np.uint32(GOLDEN) + zones.astype(np.uint32)

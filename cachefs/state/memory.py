@@ -12,6 +12,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from cachefs import limits, linux
 from cachefs.errors import CachefsError
 from cachefs.state.columns import FIXED, Declared, Writer
@@ -33,6 +35,20 @@ def shared_bytes(count: int) -> mmap.mmap:
         return mmap.mmap(fd, count)
     finally:
         os.close(fd)
+
+
+def release(rows: np.ndarray) -> None:
+    """Zero these rows of a column, and give back the RAM of the pages that they fill."""
+    view: Any = rows
+    while isinstance(view, np.ndarray):
+        view = view.base
+    raw = rows.reshape(-1).view(np.uint8)
+    offset = raw.__array_interface__["data"][0] - linux.address_of(view.obj)
+    start = min(-offset % mmap.PAGESIZE, len(raw))
+    stop = len(raw) - (len(raw) - start) % mmap.PAGESIZE
+    raw[:start] = raw[stop:] = 0
+    if start < stop:
+        view.obj.madvise(mmap.MADV_REMOVE, offset + start, stop - start)
 
 
 def bytes_per_row(columns: Sequence[Declared], lanes: int, kind: int) -> int:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import enum
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -24,14 +25,20 @@ import numpy as np
 from xxhash import xxh32_intdigest
 
 from cachefs import limits
-from cachefs.attrs import ATTRS, Attrs
+from cachefs.attrs import Attrs
 from cachefs.errors import changed_at_origin
 from cachefs.state.columns import (
     BARS_LOOKUP,
     BARS_OPEN,
     BLOCKS,
+    DIRTY,
     ENTRIES,
+    GROUP_ROWS,
+    NODE_ATTRS,
     NODES,
+    PROFILE,
+    PROFILES,
+    RETIRED,
     ROOT,
     TABLES,
     TEXT,
@@ -43,6 +50,8 @@ from cachefs.state.ordering import fence
 
 GOLDEN = 0x9E3779B1  # spreads a folder's or a node's number over an index
 
+_KINDS_OF_ROW = ENTRIES, NODES, BLOCKS, PROFILES
+_BATCH_ROWS = 16 * GROUP_ROWS  # a pass over a table goes in batches, which fit the CPU's cache
 _TEXT_BYTES_PER_ROW = 48
 _LEAST_ROWS, _MOST_ROWS = 1 << 20, 1 << 28
 # The address space that the keeper needs besides: for stacks, LMDB's maps, plans and the policy.
@@ -65,7 +74,7 @@ def rows_that_fit(lanes: int) -> int:
     """More files than this machine's RAM could describe, unless `ulimit -v` allows fewer."""
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     rows = min(max(memory_bytes // 256, _LEAST_ROWS), _MOST_ROWS)
-    row_bytes = sum(bytes_per_row(TABLES, lanes, kind) for kind in (ENTRIES, NODES, BLOCKS))
+    row_bytes = sum(bytes_per_row(TABLES, lanes, kind) for kind in _KINDS_OF_ROW)
     row_bytes += _TEXT_BYTES_PER_ROW + _KEEPERS_BYTES_PER_ROW
     require_address_space(_KEEPERS_BYTES + _LEAST_ROWS * row_bytes)
     room_bytes = min(rows * row_bytes, limits.spare_address_bytes() - _KEEPERS_BYTES)
@@ -82,7 +91,7 @@ class Tables:
         # Private to each process. In the keeper, it makes several reads and changes one step.
         self.lock = BriefLock()
         text_bytes = min(rows * _TEXT_BYTES_PER_ROW, 1 << 32)
-        lengths = {ENTRIES: rows, NODES: rows, BLOCKS: rows, TEXT: text_bytes}
+        lengths = {**dict.fromkeys(_KINDS_OF_ROW, rows), TEXT: text_bytes}
         self.writable = allocate(TABLES, lanes, lengths)  # for `Editor`
         for column in TABLES:
             view = self.writable[column.name]
@@ -91,19 +100,25 @@ class Tables:
             )
 
         # Single fields of `node_attrs`.
-        self.inodes = self.node_attrs.cast("Q")[:: ATTRS.size // 8]
-        self.sizes = self.node_attrs.cast("q")[1 :: ATTRS.size // 8]
-        self.modes = self.node_attrs.cast("I")[12 :: ATTRS.size // 4]
+        self.inodes = self.node_attrs.cast("Q")[:: NODE_ATTRS.size // 8]
+        self.sizes = self.node_attrs.cast("q")[1 :: NODE_ATTRS.size // 8]
+        self.modes = self.node_attrs.cast("I")[10 :: NODE_ATTRS.size // 4]
 
     @property
     def fullness(self) -> float:
         """The share in use of whichever kind of row is scarcest."""
-        rows = max(self.counts[kind] for kind in (ENTRIES, NODES, BLOCKS)) / len(self.entry_node)
+        rows = max(self.counts[kind] for kind in _KINDS_OF_ROW) / len(self.entry_node)
         return max(rows, self.counts[TEXT] / len(self.text))
 
     def used(self, column: Column, kind: int) -> np.ndarray:
         """The rows of `column` that are in use, as an array over the same memory."""
         return np.asarray(column[: self.counts[kind]])
+
+    def batches(self, kind: int) -> Iterator[slice]:
+        """The rows in use, from 1."""
+        count = self.counts[kind]
+        for start in range(0, count, _BATCH_ROWS):
+            yield slice(max(start, 1), min(start + _BATCH_ROWS, count))
 
     def text_at(self, place: int) -> bytes:
         text = self.text
@@ -143,18 +158,48 @@ class Tables:
         return b"/".join(reversed(names))
 
     def children(self, folder: int) -> np.ndarray:
-        return np.flatnonzero(self.used(self.entry_parent, ENTRIES) == folder)
+        return np.concatenate([np.zeros(0, int), *(rows for rows, _ in self.search(folder))])
+
+    def search(self, folder: int, start: int = 0) -> Iterator[tuple[np.ndarray, int]]:
+        """The folder's children from row `start` on: batches, each with where the next starts."""
+        parents = np.asarray(self.entry_parent)
+        for run in self._runs_with_parents(np.array([folder]), start):
+            yield run.start + np.flatnonzero(parents[run] == folder), run.stop
 
     def below(self, entries: list[int]) -> np.ndarray:
         """`entries` and all that is known below them."""
-        parents = self.used(self.entry_parent, ENTRIES)
-        inside = np.zeros(len(parents), bool)
-        level = inside.copy()
-        level[entries] = True
-        while level.any():
-            inside |= level
-            level = level[parents] & ~inside
-        return np.flatnonzero(inside)
+        parents = np.asarray(self.entry_parent)
+        inside, level = np.zeros(len(parents), bool), np.sort(np.array(entries, np.uint32))
+        levels = [level]
+        while len(level):
+            inside[level], found = True, [level[:0]]
+            for run in self._runs_with_parents(level):
+                places = np.flatnonzero(
+                    parents[run] == level[0] if len(level) == 1 else inside.take(parents[run])
+                )
+                found.append((run.start + places[~inside[run][places]]).astype(np.uint32))
+            levels.append(level := np.concatenate(found))
+        return np.flatnonzero(inside[: max(int(each.max(initial=0)) for each in levels) + 1])
+
+    def _runs_with_parents(self, folders: np.ndarray, start: int = 0) -> Iterator[slice]:
+        """Where the children of these, which ascend, may be."""
+        count = self.counts[ENTRIES]
+        groups = slice(first := start // GROUP_ROWS, count // GROUP_ROWS + 1)
+        least, most = np.asarray(self.least_parent)[groups], np.asarray(self.most_parent)[groups]
+        may_hold = folders.searchsorted(least) < folders.searchsorted(most, "right")
+        edges = (first + np.flatnonzero(np.diff(may_hold, prepend=0, append=0))) * GROUP_ROWS
+        for begin, end in edges.clip(start, count).reshape(-1, 2).tolist():
+            for row in range(begin, end, _BATCH_ROWS):
+                yield slice(row, min(row + _BATCH_ROWS, end))
+
+    def pinned(self) -> np.ndarray:
+        """The entries that are."""
+        return np.flatnonzero(
+            self.used(self.entry_pinned, ENTRIES) != 0 if self.has_pins[0] else []
+        )
+
+    def are_pinned(self, entries: np.ndarray) -> np.ndarray:
+        return np.asarray(self.entry_pinned)[entries * self.has_pins[0]] != 0
 
     def nodes_of(self, entries: np.ndarray) -> np.ndarray:
         return np.asarray(self.entry_node)[entries]
@@ -173,7 +218,12 @@ class Tables:
     # Nodes
 
     def attrs(self, node: int) -> Attrs:
-        return Attrs._make(ATTRS.unpack_from(self.node_attrs, node * ATTRS.size))
+        ino, size, atime, mtime, ctime, mode, profile = NODE_ATTRS.unpack_from(
+            self.node_attrs, node * NODE_ATTRS.size
+        )
+        more, nlink, uid, gid, rdev = PROFILE.unpack_from(self.profiles, profile * PROFILE.size)
+        blocks = (size >> 9) + more & 0xFFFFFFFFFFFFFFFF
+        return Attrs(ino, size, blocks, atime, mtime, ctime, mode, nlink, uid, gid, rdev)
 
     def has(self, node: int, flags: int) -> bool:
         """Whether any of these is set."""
@@ -223,7 +273,7 @@ class Tables:
             for begin, row in sorted(
                 (begin, row)
                 for row in self.rows_in_zone(node, zone)
-                if start - self.block_size[row] < (begin := self.block_start[row]) < end
+                if start - self.block_size[row] < (begin := self.start(row)) < end
                 and (self.block_segment[row] or (is_coming and is_coming(row)))
             ):
                 if start < begin:
@@ -259,8 +309,19 @@ class Tables:
 
     def span(self, row: int) -> range:
         """The bytes of its file that the block holds."""
-        start = self.block_start[row]
+        start = self.start(row)
         return range(start, start + self.block_size[row])
+
+    def start(self, row: int) -> int:
+        """Most blocks are the first of their file. Their `block_start` is left unread."""
+        return 0 if self.node_data[self.block_node[row]] == row else self.block_start[row]
+
+    def starts(self, rows: np.ndarray) -> np.ndarray:
+        """`start` of each."""
+        later = np.asarray(self.node_data)[np.asarray(self.block_node)[rows]] != rows
+        starts = np.zeros(len(rows), np.int64)
+        starts[later] = np.asarray(self.block_start)[rows[later]]
+        return starts
 
     def zone(self, offset: int, size: int) -> range:
         """The zone that `offset` is in, in a file of `size`."""
@@ -299,6 +360,17 @@ class Tables:
         """`how_stored` is WHOLE."""
         whole = self.stored_bytes[node] >= self.sizes[node]
         return bool(whole and self.node_stamp[node] and not self.node_flags[node] & BARS_OPEN)
+
+    def count_files(self) -> tuple[int, int]:
+        """The regular files that are known, and those of them for which `how_stored` is not 0."""
+        known = cached = 0
+        for nodes in self.batches(NODES):
+            is_file = ~self.have(nodes, RETIRED) & (self.kinds(nodes) == stat.S_IFREG)
+            usable = is_file & (np.asarray(self.node_stamp)[nodes] != 0) & ~self.have(nodes, DIRTY)
+            bare = usable & (np.asarray(self.stored_bytes)[nodes] == 0)
+            known += int(is_file.sum())
+            cached += int(usable.sum()) - int((np.asarray(self.sizes)[nodes][bare] != 0).sum())
+        return known, cached
 
     def how_stored(self, nodes: np.ndarray | slice) -> np.ndarray:
         """For each node, a `Stored`. What must be checked before use is at most PART."""

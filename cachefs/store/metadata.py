@@ -26,6 +26,7 @@ FILE_NAME = "metadata.mdb"
 _CHUNK_BYTES = 64 << 10  # larger values fragment the file
 _CHUNK_NUMBER = struct.Struct(">I")
 _CHECKSUM = struct.Struct("<Q")
+_READ_AHEAD_BYTES = 128 << 10  # the kernel may take no more at a time
 _LEAST_MAP_BYTES = 256 << 20
 
 
@@ -33,6 +34,16 @@ def seal(key: bytes, value: bytes, compressor: zstandard.ZstdCompressor) -> byte
     """`value` as it is stored: a checksum tied to the key, then a zstd frame."""
     frame = compressor.compress(value)
     return _CHECKSUM.pack(xxh3_64_intdigest(frame, xxh3_64_intdigest(key))) + frame
+
+
+def unseal(key: bytes, sealed: bytes, decompressor: zstandard.ZstdDecompressor) -> bytes:
+    frame = memoryview(sealed)[_CHECKSUM.size :]
+    if not sealed.startswith(_CHECKSUM.pack(xxh3_64_intdigest(frame, xxh3_64_intdigest(key)))):
+        raise DamagedError
+    try:
+        return decompressor.decompress(frame)
+    except MemoryError as error:
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from error
 
 
 class Metadata:
@@ -63,22 +74,30 @@ class Metadata:
 
     def get(self, key: bytes) -> bytes | None:
         """Raises DamagedError, or OSError if the disk fails."""
+        with self._lock:
+            (sealed,) = self.sealed([key])
+            return unseal(key, sealed, self._decompressor) if sealed else None
+
+    def sealed(self, keys: list[bytes]) -> list[bytes]:
+        """The values as they are stored, unchecked; empty where there is none."""
         if not os.path.exists(self._path):
-            return None
-        chunks: list[bytes] = []
+            return [b""] * len(keys)
+        values = []
         with self._transaction(write=False) as transaction:
-            while chunk := transaction.get(key + _CHUNK_NUMBER.pack(len(chunks))):
-                if len(chunk) > _CHUNK_BYTES:  # a damaged length could exhaust memory
-                    raise DamagedError
-                chunks.append(bytes(chunk))
-            if not chunks:
-                return None
-            sealed = b"".join(chunks)
-            frame = memoryview(sealed)[_CHECKSUM.size :]
-            expected = _CHECKSUM.pack(xxh3_64_intdigest(frame, xxh3_64_intdigest(key)))
-            if not sealed.startswith(expected):
-                raise DamagedError
-            return self._decompressor.decompress(frame)
+            for key in keys:
+                chunks: list[bytes | memoryview] = []
+                while chunk := transaction.get(key + _CHUNK_NUMBER.pack(len(chunks))):
+                    if len(chunk) > _CHUNK_BYTES:  # a damaged length could exhaust memory
+                        raise DamagedError
+                    chunks.append(chunk)
+                values.append(b"".join(chunks))
+        return values
+
+    def read_ahead(self) -> None:
+        """Have the disk read the whole file in order, rather than a page at each fault."""
+        with contextlib.suppress(OSError), open(self._path, "rb", 0) as file:
+            for start in range(0, os.fstat(file.fileno()).st_size, _READ_AHEAD_BYTES):
+                os.posix_fadvise(file.fileno(), start, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
     def keys(self) -> set[bytes]:
         with self._transaction(write=False) as transaction:

@@ -11,8 +11,6 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-import zstandard
-
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space, no_room
 from cachefs.cache.usage import Usage
@@ -22,7 +20,6 @@ from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.store import folder, snapshot
 from cachefs.store.label import FORMAT, ensure_label
-from cachefs.store.metadata import seal
 from cachefs.store.record import DamagedError
 from cachefs.tree.listing_store import ListingStore
 from cachefs.tree.saved import Saved
@@ -53,7 +50,6 @@ class Checkpoints:
         self._saved, self._listings, self._cache = saved, listings, cache
         self._space, self._usage, self._health = space, usage, health
         self._shared, self._flags = shared, state.board.flags
-        self._compressor = zstandard.ZstdCompressor(level=1)
         self._lock = threading.Lock()
         self._last: object = None  # the revisions that the last checkpoint holds
         self._pause_s = _INTERVAL_S
@@ -118,16 +114,24 @@ class Checkpoints:
 
     def _save(self, clean: bool) -> bool:
         """False if a `clean` one was not written, as making room evicted blocks that it lists."""
+        was_saved = False
+        try:
+            return (was_saved := self._write(clean))
+        finally:
+            with self._tables.lock:
+                self._editor.changes.end(was_saved)
+
+    def _write(self, clean: bool) -> bool:
         state, saved, space = self._state, self._saved, self._space
         folder.claim(state.config.cache_path)
         carried = saved.listings() if saved.is_renumbered and not saved.is_damaged else {}
         if saved.is_damaged or saved.is_renumbered:
             saved.discard()
         listings = dict(self._listings.unsaved)
-        values, hashes, placements = self._snapshot(clean)
-        values.update(carried | listings)
-        for key, value in values.items():
-            values[key] = value and seal(key, value, self._compressor)
+        draft = snapshot.Draft(saved.hashes)
+        placements, values = self._snapshot(draft, clean), draft.values
+        for key, value in (carried | listings).items():
+            draft.put(key, value)
         size = sum(len(value) + 4096 for value in values.values() if value)
         try:
             with space.lock:
@@ -151,31 +155,43 @@ class Checkpoints:
         finally:
             space.reserved_bytes = 0
             self._listings.note_saved(listings)
-        saved.hashes = hashes
+        saved.hashes = draft.hashes
         return True
 
-    def _snapshot(self, clean: bool) -> tuple[dict[bytes, bytes], snapshot.Hashes, int]:
-        """The values to write, every page's hash, and `placements` at that moment."""
+    def _snapshot(self, draft: snapshot.Draft, clean: bool) -> int:
+        """Add the tables and plans as they are now. Returns `placements` at this moment."""
         tables, editor = self._tables, self._editor
+        saved_pages = {name: len(hashes) for name, hashes in self._saved.hashes.items()}
         with self._usage.lock, tables.lock:
             plans = [plan for plan in self._usage.follower.plans if plan.sealed]
-            arrays = {n: c[: tables.counts[k]] for n, (c, k) in editor.lasting_columns().items()}
-            arrays.update((f"plan-{plan.number}", plan.files) for plan in plans)
-            arrays.update((f"parts-{p.number}", p.parts.spans) for p in plans if p.parts)
-            values, hashes = snapshot.changed_pages(arrays, self._saved.hashes)
-            placements = editor.placements
+            rows = {n: tables.counts[kind] for n, (_, kind) in editor.lasting_columns().items()}
+            pages, placements = editor.changes.begin(rows, saved_pages), editor.placements
             manifest = {
                 "format": FORMAT,
                 "label": dataclasses.asdict(self._state.label),
                 "counts": list(tables.counts),
                 "extra_caches": self._state.config.content_folders[1:],
-                "pages": hashes,
+                "pages": draft.hashes,
                 "plans": [_describe(plan) for plan in plans],
                 "clean": clean,
                 "mutated": bool(self._flags[Flag.MUTATED]),
             }
-        values[snapshot.MANIFEST_KEY] = json.dumps(manifest).encode()
-        return values, hashes, placements
+
+        def read(name: str, page: int) -> bytes | None:
+            if not editor.changes.is_wanted(name, page):
+                return None
+            with tables.lock:
+                return editor.changes.read(name, page)
+
+        for name, numbers in pages.items():
+            draft.add(name, (read(name, page) for page in numbers))
+        for plan in plans:
+            draft.add(f"plan-{plan.number}", snapshot.pages_of(plan.files))
+            if plan.parts:
+                draft.add(f"parts-{plan.number}", snapshot.pages_of(plan.parts.spans))
+        draft.delete_the_rest()
+        draft.put(snapshot.MANIFEST_KEY, json.dumps(manifest).encode())
+        return placements
 
 
 def _describe(plan: Plan) -> dict[str, Any]:

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from cachefs.plan.plan import FOLLOWING, WAITING, Plan
-from cachefs.state.columns import Count, Flag
+from cachefs.state.columns import ENTRIES, PROFILES, ROOT, Count, Flag
 from cachefs.state.compact import compact
 from cachefs.state.format_1 import load_format_1
 from cachefs.state.mount import MountState
+from cachefs.state.parallel import run_all
 from cachefs.store import snapshot
 from cachefs.store.environment import is_shortage
 from cachefs.store.label import FORMAT
@@ -69,18 +70,20 @@ class Saved:
             self.is_renumbered = compact(self._state.tables, editor, [plan.files for plan in plans])
             if self._state.config.ttl_s == math.inf:
                 editor.trust_for_ever()
+        if not first or (manifest and manifest["format"] != FORMAT):
+            editor.note_all_changed()
+        self.metadata.close()
         editor.reindex()
         return plans
 
     def listing(self, key: bytes) -> bytes | None:
+        """Leaves the file open for the next, until the checkpoint thread's next step."""
         try:
             return None if self.is_damaged else self.metadata.get(key)
         except DamagedError:
             self.note_damage()
         except OSError:
             pass
-        finally:
-            self.metadata.close()
         return None
 
     def listings(self) -> dict[bytes, bytes]:
@@ -147,22 +150,33 @@ class Saved:
         def load(name: str, target: np.ndarray) -> None:
             snapshot.load_array(self.metadata, name, self.hashes, target)
 
-        columns = {}
-        for name, (column, kind) in self._editor.lasting_columns().items():
-            if (rows := manifest["counts"][kind]) > len(column):
+        editor, columns, counts = self._editor, {}, [*manifest["counts"], 0]
+        for name, (column, kind) in editor.lasting_columns().items():
+            if (rows := counts[kind]) > len(column):
                 raise OSError(errno.ENOMEM, "the cache has more files than there is memory for")
-            self._editor.set_count(kind, rows)
+            editor.set_count(kind, rows)
             columns[name] = column[:rows]
         if manifest["format"] == 1:
-            load_format_1(columns, load, self._state.label.block_bytes)
+            profiles = load_format_1(columns, load, self._state.label.block_bytes)
+            editor.set_count(PROFILES, len(profiles))
+            editor.lasting_columns()["profiles"][0][: len(profiles)] = profiles
         else:
-            for name, column in columns.items():
-                load(name, column)
+            steps = [self.metadata.read_ahead]
+            for name, column in sorted(columns.items()):  # as they lie in a new file
+                steps += snapshot.loading_steps(self.metadata, name, self.hashes, column)
+            run_all(steps)
+        pins = columns["entry_pinned"]
+        if manifest["format"] == 1 or not snapshot.is_zero(
+            self.hashes["entry_pinned"], pins.nbytes
+        ):
+            editor.note_pins()
 
     def _load_plan(self, fields: dict[str, Any]) -> Plan:
         plan = Plan(fields["number"], fields["name"], fields["group"], fields["uid"])
         files = np.zeros(fields["files"], np.uint32)
         snapshot.load_array(self.metadata, f"plan-{plan.number}", self.hashes, files)
+        # It is saved a moment after the tables, and a successor's may have shrunk since.
+        files[files >= self._state.tables.counts[ENTRIES]] = ROOT
         spans = None
         if (name := f"parts-{plan.number}") in self.hashes:
             spans = np.zeros((len(files), 2), np.uint64)

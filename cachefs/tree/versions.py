@@ -94,9 +94,12 @@ class Versions:
         self.written: set[int] = set()  # dirty nodes that we have written since the last `follow`
         # By node: it may have a name besides its `node_entry`, which only a scan can find.
         self._has_aliases = np.zeros(len(self._tables.node_flags), bool)
-        nodes = self._tables.used(self._tables.entry_node, ENTRIES)
-        is_alias = np.asarray(self._tables.node_entry)[nodes] != np.arange(len(nodes), dtype="u4")
-        self._has_aliases[nodes[is_alias]] = True
+        for entries in self._tables.batches(ENTRIES):
+            nodes = np.asarray(self._tables.entry_node)[entries]
+            main = np.asarray(self._tables.node_entry).take(nodes)
+            self._has_aliases[nodes[main != np.arange(entries.start, entries.stop, dtype="u4")]] = (
+                True
+            )
 
     def is_same_file(self, known: Attrs, attrs: Attrs) -> bool:
         same_kind = stat.S_IFMT(known.mode) == stat.S_IFMT(attrs.mode)

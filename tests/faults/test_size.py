@@ -63,6 +63,21 @@ def test_a_walk_after_a_remount_asks_one_stat_a_folder(data, mount, ttl, stats):
     assert fast.status()["origin_calls"] == 21 * stats
 
 
+def test_a_walk_is_checked_ahead_and_still_sees_what_changed(data, slow, mount):
+    make_files(data, 60, 10, folders=60)
+    fast = mount(slow.path)
+    eventually(lambda: walk(fast.path) == walk(fast.path))
+    fast.unmount()
+    (data / "c41/new").touch()
+    fast.mount()
+    for folder in ("", "c0", "c1"):
+        os.listdir(fast / folder)
+    eventually(lambda: fast.status()["origin_calls"] > 30)
+    assert sorted(walk(fast.path)) == sorted(
+        p.replace(str(data), str(fast.path)) for p in walk(data)
+    )
+
+
 def test_a_remount_drops_the_rows_of_deleted_files_and_keeps_the_rest(data, mount):
     kept, doomed = make_files(data / "kept", 10, 5000), make_files(data / "doomed", 2500, 10)
     fast = mount(data, "--ttl", "inf")

@@ -9,8 +9,10 @@ from cachefs.state.board import EVENT, Board, TrailReader
 from cachefs.state.columns import (
     BLOCKS,
     DIRTY,
+    ENTRIES,
     EVENT_BYTES,
     HELD,
+    PROFILES,
     ROOT,
     TABLES,
     TRAIL_EVENTS,
@@ -55,6 +57,66 @@ def test_names_agree_with_a_dictionary_through_growth_moves_and_reindexing(table
         assert {place: tables.find(*place) for place in model} == model
         assert tables.find(folders[0], b"absent") == 0
         editor.reindex()
+
+
+def test_children_and_below_agree_with_a_scan(tables, editor):
+    rng, folders = np.random.default_rng(0), [ROOT]
+    for step in range(40):
+        folders.append(editor.ensure_entry(int(rng.choice(folders)), b"folder%d" % step))
+        among = folders if step % 13 == 0 else folders[-1:]
+        names = [b"%d-%d" % (step, number) for number in range(700)]
+        made = editor.ensure_entries(rng.choice(among, 700).astype(np.uint32), names)
+        editor.place_entry(int(made[0]), int(rng.choice(folders)), b"moved%d" % step)
+    for _ in range(2):
+        parents = tables.used(tables.entry_parent, ENTRIES)
+        for folder in folders:
+            assert tables.children(folder).tolist() == np.flatnonzero(parents == folder).tolist()
+            inside = np.arange(len(parents)) == folder
+            for _ in folders:
+                inside |= inside[parents]
+            assert tables.below([folder]).tolist() == np.flatnonzero(inside).tolist()
+        editor.reindex()
+
+
+def test_attributes_come_back_as_they_were_and_share_what_they_can(tables, editor):
+    rng = random.Random(0)
+    for number in range(500):
+        size, blocks = rng.choice([(0, 8), (1 << 62, 0), (4000, 8), (1, (1 << 64) - 1)])
+        attrs = Attrs(number, size, blocks, -5, 6, 7, 0o100644, 2, 1 << 31, number % 2, 9)
+        assert tables.attrs(editor.add_node(ROOT, attrs)) == attrs
+    assert tables.counts[PROFILES] == 2 + 8
+
+
+def test_a_checkpoint_sees_one_moment_whatever_changes_while_it_is_read(tables, editor):
+    rng, saved, columns = random.Random(0), {}, editor.lasting_columns()
+
+    def change(count):
+        for _ in range(count):
+            entry = editor.ensure_entry(ROOT, rng.randbytes(30))
+            editor.point(entry, node := editor.add_node(entry, file_attrs(entry, 9000)))
+            editor.ensure_stamp(node)
+            store(tables, editor, node, *rng.choice([(0, 10), (5000, 5010)]))
+            old = rng.randint(2, node)
+            editor.update(old, file_attrs(old, rng.randrange(9000, 99999)))
+            editor.unplace(tables.blocks(old))
+            editor.set_pinned(np.array([rng.randint(2, entry)]), rng.randrange(9))
+
+    for count, is_saved in [(2900, True), (3, True), (3, False), (0, True), (0, True)]:
+        change(count)
+        rows = {name: tables.counts[kind] for name, (_, kind) in columns.items()}
+        expected = {name: columns[name][0][: rows[name]].tobytes() for name in rows}
+        pages, read = editor.changes.begin(rows, {n: len(p) for n, p in saved.items()}), {}
+        for name, numbers in pages.items():
+            change(count and 1)
+            read[name] = [
+                editor.changes.read(name, n)
+                if editor.changes.is_wanted(name, n)
+                else saved[name][n]
+                for n in numbers
+            ]
+        editor.changes.end(is_saved)
+        assert {name: b"".join(each) for name, each in read.items()} == expected
+        saved = read if is_saved else saved
 
 
 def test_a_moved_folder_takes_what_is_below_it(tables, editor):

@@ -11,7 +11,6 @@ import pytest
 import zstandard
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest, xxh32_intdigest
 
-from cachefs.attrs import ATTRS, Attrs
 from cachefs.state import columns
 from cachefs.store.environment import open_environment
 from cachefs.store.label import FORMAT, Label, write_label
@@ -35,7 +34,7 @@ COLUMNS = {  # the place of its row count in the manifest's `counts`, and its ro
     "entry_hash": (0, "<I"),
     "entry_node": (0, "<I"),
     "entry_pinned": (0, "<I"),
-    "node_attrs": (1, "<QQQqqqIIIII4x"),
+    "node_attrs": (1, "<QQqqqII"),
     "node_entry": (1, "<I"),
     "node_flags": (1, "B"),
     "node_stamp": (1, "<Q"),
@@ -47,6 +46,7 @@ COLUMNS = {  # the place of its row count in the manifest's `counts`, and its ro
     "block_offset": (2, "<I"),
     "block_length": (2, "<I"),
     "text": (3, "B"),
+    "profiles": (4, "<QIIII"),
 }
 
 
@@ -73,6 +73,8 @@ def assert_opens_whole(sample, number):
             assert (fast / name).read_bytes() == content
             attrs = (fast / name).stat()
             assert (attrs.st_mode, attrs.st_mtime_ns) == (0o100640, MTIME_NS)
+            assert attrs.st_nlink == 1 + (name == "small")
+            assert attrs.st_blocks == -(-len(content) // 4096) * 8
         assert os.readlink(fast / "symlink") == "small"
         assert (fast / "hard link").samefile(fast / "small")
         if number > 1:
@@ -83,12 +85,11 @@ def assert_opens_whole(sample, number):
     assert [plan["files"] >= len(FILES) for plan in status["plans"]] == [True]
 
 
-def test_the_bytes_of_a_record_of_attributes_and_of_a_label(tmp_path):
+def test_the_bytes_of_a_record_and_of_a_label(tmp_path):
     assert (
         Codec().encode(b"abc", 0x1122334455667789, 1 << 20).hex()
         == "030000001d8c2a6384ac568a616263"
     )
-    assert ATTRS.pack(*Attrs(*range(1, 12))) == struct.pack("<6Q6I", *range(1, 12), 0)
     flags = (
         columns.RETIRED,
         columns.DIRTY,
@@ -129,6 +130,19 @@ def test_what_is_written_today_can_be_read_from_the_description_alone(sample, tm
     assert set(cache.manifest["pages"]) == {*COLUMNS, f"plan-{plan['number']}"}
     for name, content in FILES.items():
         assert b"".join(cache.blocks(os.fsencode(name)).values()) == content
+    attrs, real = (
+        cache.columns["node_attrs"][cache.node(b"small")],
+        (sample.root / "origin/small").stat(),
+    )
+    more_blocks, *rest = cache.columns["profiles"][attrs[6]]
+    assert (attrs[1] // 512 + more_blocks, attrs[5], *rest) == (
+        real.st_blocks,
+        0o100640,
+        2,
+        0,
+        0,
+        0,
+    )
     assert cache.blocks(b"in part") == {part.start: IN_PART[part] for part in PARTS}
     assert all(list((sample.root / name).glob("content-*")) for name in ("cache", "extra"))
     assert cache.text(cache.columns["node_data"][cache.node(b"symlink")]) == b"small"
@@ -205,7 +219,7 @@ class Described:
     def listing(self, path):
         value, names, place = self.value(b"listing/" + xxh3_128_digest(path, 0)), [], 0
         attrs = self.columns["node_attrs"][self.node(path)]
-        assert struct.unpack_from("<QQqq", value) == (*attrs[:2], *attrs[4:6])
+        assert struct.unpack_from("<QQqq", value) == (*attrs[:2], *attrs[3:5])
         records = value[32:]
         while place < len(records):
             _, cookie, length, _ = struct.unpack_from("<QQII", records, place)

@@ -38,9 +38,12 @@ def commit(metadata, values):
 
 
 def save(metadata, arrays, saved):
-    pages, hashes = snapshot.changed_pages(arrays, saved)
-    commit(metadata, pages)
-    return pages, hashes
+    draft = snapshot.Draft(saved)
+    for name, array in arrays.items():
+        draft.add(name, snapshot.pages_of(array))
+    draft.delete_the_rest()
+    metadata.commit(draft.values)
+    return draft.values, draft.hashes
 
 
 def test_values_of_any_length_grow_shrink_and_go(metadata):
@@ -115,7 +118,7 @@ def test_a_snapshot_writes_only_what_differs(metadata):
         b"page/a/00000003": False,
         b"page/b/00000000": False,
     }
-    loaded = np.empty(len(array) * 3 // 4, np.uint32)
+    loaded = np.zeros(len(array) * 3 // 4, np.uint32)
     snapshot.load_array(metadata, "a", hashes, loaded)
     assert (loaded == array[: len(loaded)]).all()
 

@@ -84,6 +84,7 @@ def attach(state: MountState, waiting: slots.Slots, lane: int) -> None:
         slot_attempts=memoryview(waiting.attempts),
         last_filled=waiting.last_filled,
         SLOTS_PER_SERVER=slots.SLOTS_PER_SERVER,
-        ATTRS_BYTES=attrs.ATTRS.size,
+        ATTRS_BYTES=columns.NODE_ATTRS.size,
+        PROFILE_BYTES=columns.PROFILE.size,
     )
     _core.attach(values)

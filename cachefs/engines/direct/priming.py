@@ -8,6 +8,7 @@ holds the folder's lock, as for a lookup, so the answer is no staler than a look
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ import numpy as np
 from cachefs import linux
 from cachefs.engines.direct import abi
 from cachefs.hits.hits import Hits
+from cachefs.state.columns import PRIMED_AT_ONCE
 from cachefs.state.mount import MountState
 from cachefs.state.tables import Tables
 from cachefs.tree.listing_store import RECORD
 
 _LEAST_WORTHWHILE_FILES = 4  # opening, reading and closing the folder are three requests
+_MOST_BATCHES_SEARCHED = 16  # for one file, so that no store waits for a pass over all entries
 _LEAST_VALID_S = 2.0  # the reader comes this long after the feeder, at most
 
 
@@ -47,8 +50,9 @@ def note_forgotten(tables: Tables, node: int, body: memoryview) -> None:
 
 @dataclass(slots=True)
 class _Folder:
-    children: np.ndarray
-    known_to: int = 0  # the kernel has been told of the children before this place
+    unknown: np.ndarray  # children that were found, and that the kernel has not been told of
+    searched_to: float = 0  # an entry; infinite once all were found
+    found: int = 0
     uses: int = 0
 
 
@@ -66,15 +70,14 @@ class Primer:
         parent = tables.entry_parent[entry]
         folder = self._folders.get(parent)
         if folder is None:
-            folder = self._folders[parent] = _Folder(tables.children(parent).astype(np.uint32))
+            folder = self._folders[parent] = _Folder(np.zeros(0, np.uint32))
         folder.uses += 1
         if tables.told_until[node] > until:
             return
-        children = folder.children
-        unknown = len(children) - folder.known_to
-        if unknown >= _LEAST_WORTHWHILE_FILES and entry >= children[folder.known_to]:
+        self._search(parent, folder)
+        if len(folder.unknown) >= _LEAST_WORTHWHILE_FILES and entry >= folder.unknown[0]:
             self._prime(parent, folder, entry)
-        elif folder.uses >= len(children) // 2:
+        elif folder.uses >= folder.found // 2 and entry < folder.searched_to:
             # The kernel has forgotten them. Start over, though no more often than it pays.
             del self._folders[parent]
         if tables.told_until[node] <= until:
@@ -83,9 +86,20 @@ class Primer:
     def look_up(self, entry: int) -> None:
         os.lstat(self._prefix + self._tables.path(entry))
 
+    def _search(self, parent: int, folder: _Folder) -> None:
+        if len(folder.unknown) >= PRIMED_AT_ONCE or folder.searched_to == math.inf:
+            return
+        batches = self._tables.search(parent, int(folder.searched_to))
+        for _ in range(_MOST_BATCHES_SEARCHED):
+            children, folder.searched_to = next(batches, (folder.unknown[:0], math.inf))
+            folder.unknown = np.append(folder.unknown, children.astype(np.uint32))
+            folder.found += len(children)
+            if len(folder.unknown) >= PRIMED_AT_ONCE or folder.searched_to == math.inf:
+                return
+
     def _prime(self, parent: int, folder: _Folder, entry: int) -> None:
         wanted = self._board.priming
-        siblings = folder.children[folder.known_to : folder.known_to + len(wanted) - 2]
+        siblings = folder.unknown[:PRIMED_AT_ONCE]
         np.asarray(wanted)[2 : 2 + len(siblings)] = siblings
         wanted[0], wanted[1] = len(siblings) + 1, entry
         fd = os.open(self._prefix + self._tables.path(parent), os.O_RDONLY | os.O_DIRECTORY)
@@ -93,4 +107,5 @@ class Primer:
             linux.getdents(fd)
         finally:
             os.close(fd)
-        folder.known_to += max(wanted[0] - 1, 1)
+        rest = folder.unknown[max(wanted[0] - 1, 1) :]
+        folder.unknown = rest if len(rest) else rest.copy()  # a view would keep them all
