@@ -72,6 +72,8 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "crowd": scale.crowd,
     "scale-folders": partial(scale.growth, flat=False),
     "scale-flat": partial(scale.growth, flat=True),
+    "millions": scale.millions,
+    "leftovers": scale.leftovers,
 }
 BY_DEFAULT = [name for name in SCENARIOS if name != "dlio"]
 
