@@ -26,6 +26,7 @@ POINTS = {
     "commit the metadata": "cachefs.store.metadata:Metadata.commit",
     "load a column": "cachefs.store.snapshot:load_array",
     "verify a column": "cachefs.store.snapshot:verify_array",
+    "vacate rows": "cachefs.state.editor:Editor._note_vacant",
     "replace the label": "os:replace",
     "list extended attributes": "os:listxattr",
     "fallocate": "cachefs.linux:fallocate",
@@ -37,6 +38,8 @@ POINTS = {
     "timestamps' tick": "cachefs.tree.versions:_FINE_TICK_NS",
     "least metadata map": "cachefs.store.metadata:_LEAST_MAP_BYTES",
     "blocks in a slice": "cachefs.cache.usage:_SLICE_BLOCKS",
+    "rest before recycling": "cachefs.tree.recycling:_LAPSE_S",
+    "deaths before recycling": "cachefs.tree.recycling:_LEAST_DEATHS",
     "most rows": "cachefs.state.tables:_MOST_ROWS",
 }
 

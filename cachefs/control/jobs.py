@@ -83,12 +83,13 @@ class Job:
         self._pin = _OWNERS_PIN if self._uid is None else _FIRST_USERS_PIN + self._uid
         self._blame = Blame(state.config.cache_path, health)
         self._counts = Counter(dict.fromkeys(keys, 0))
-        self._done = threading.Event()
+        self._done, self._work = threading.Event(), health.work
         self._error: str | None = None
         self.stopped = False
 
     def start(self, work: Callable[[], None]) -> None:
         def run() -> None:
+            ticket = self._work.begin()
             try:
                 work()
                 self._invalidations.wait_until_sent()
@@ -97,6 +98,7 @@ class Job:
                 pass
             except Exception as error:
                 self._error = self._blame(error)
+            self._work.end(ticket)
             self._done.set()
 
         threading.Thread(target=run, name="job", daemon=True).start()

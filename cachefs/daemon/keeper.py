@@ -51,6 +51,7 @@ from cachefs.tree.namesakes import Namesakes
 from cachefs.tree.open_times import OpenTimes
 from cachefs.tree.paths import Paths
 from cachefs.tree.readers import Readers
+from cachefs.tree.recycling import Recycling
 from cachefs.tree.saved import Saved
 from cachefs.tree.tree import Tree
 from cachefs.tree.versions import Versions
@@ -110,6 +111,7 @@ class Keeper:
         )  # fmt: skip
 
         rechecks = Rechecks(inotify, tree, invalidations, checks)
+        recycling = Recycling(state, versions, readers, namesakes, usage, invalidations)
         replaced_files = ReplacedFiles(state.editor, handles)
         guesses = Guesses(state, origin, fetcher, cache, space, prefetcher.fetches)
         kernel_ahead = KernelAhead(state, origin.root.fd)
@@ -143,6 +145,7 @@ class Keeper:
             "inotify": inotify.take_next,
             "rechecks": rechecks.take_next,
             "replaced-files": replaced_files.let_go_of_next,
+            "recycling": recycling.recycle_when_due,
             "open-times": open_times.look_when_due,
         }
         if starter:

@@ -142,6 +142,7 @@ class _Operations:
         self._inodes, self._pids = SharedInodes(), state.board.pids
 
     def __call__(self, name: str, *arguments: Any) -> Any:
+        ticket = self._health.work.begin()
         try:
             self._files.note_caller(_caller())
             return getattr(self, name)(*arguments)
@@ -152,6 +153,8 @@ class _Operations:
         except Exception:
             self._health.unforeseen()
             raise OSError(errno.EIO, "internal error") from None
+        finally:
+            self._health.work.end(ticket)
 
     def init(self) -> None:
         """Its presence makes fusepy call `_Binding.init`."""

@@ -25,8 +25,8 @@ class Workers:
         self._health, self._pace = health, pace
         self._threads = ThreadPoolExecutor(LEVELS[-1], name)
         self._lock = threading.Lock()
-        self._urgent: deque[Task] = deque()
-        self._patient: deque[Task] = deque()
+        self._urgent: deque[tuple[Task, int]] = deque()  # each with its ticket
+        self._patient: deque[tuple[Task, int]] = deque()
         self._working = 0
         self._threads.submit(int)  # one thread that stays, should no other be had
 
@@ -35,8 +35,9 @@ class Workers:
         return self._pace if isinstance(self._pace, int) else self._pace.limit
 
     def submit(self, tasks: list[Task], urgent: bool) -> None:
+        ticketed = [(task, self._health.work.begin()) for task in tasks]
         with self._lock:
-            (self._urgent if urgent else self._patient).extend(tasks)
+            (self._urgent if urgent else self._patient).extend(ticketed)
             self._hire(len(tasks))
 
     def _hire(self, most: int) -> None:
@@ -47,15 +48,17 @@ class Workers:
 
     def _work(self) -> None:
         size = None
-        while task := self._next(size):
+        while taken := self._next(size):
+            task, ticket = taken
             try:
                 SHARED_CPU.join()
                 size = task()
             except Exception:
                 size = None
                 self._health.unforeseen()
+            self._health.work.end(ticket)
 
-    def _next(self, size: int | None) -> Task | None:
+    def _next(self, size: int | None) -> tuple[Task, int] | None:
         with self._lock:
             queue = self._urgent or self._patient
             if isinstance(self._pace, Concurrency):

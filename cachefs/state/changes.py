@@ -34,8 +34,13 @@ class Changes:
                 self._copy(name, page)
 
     def note_all(self, name: str, rows: np.ndarray) -> None:
-        """Likewise, for a column whose rows do not straddle pages."""
-        numbers = np.atleast_1d(rows) // (PAGE_BYTES // self._row_bytes[name])
+        """Likewise."""
+        row_bytes, rows = self._row_bytes[name], np.atleast_1d(rows)
+        if PAGE_BYTES % row_bytes:  # a row may lie on two pages
+            starts = rows.astype(np.int64) * row_bytes
+            numbers = np.append(starts, starts + row_bytes - 1) // PAGE_BYTES
+        else:
+            numbers = rows // (PAGE_BYTES // row_bytes)
         pages = set(np.flatnonzero(np.bincount(numbers)).tolist())
         self._changed[name] |= pages
         for page in pages & self._due[name]:

@@ -37,6 +37,8 @@ BARS_READ = UNPROVEN  # or answer a read of it
 # Values of `fed`: the keeper asks, the feeder does it, and a server sees an open, then more.
 QUEUED, FED, FED_AND_OPENED, FED_EARLIER = 1, 2, 3, 4
 
+ASKED_OF_KERNEL = 1  # in `in_kernel`; the feeder clears it if the kernel has no such inode
+
 TRAIL_EVENTS = 1 << 15  # a second's worth for a busy server
 EVENT_BYTES = 32
 MOST_WATCHES = 1 << 24
@@ -137,6 +139,7 @@ TABLES = (
     Declared("opens", "H", NODES, Writer.LANE),  # only the sum over lanes means anything
     Declared("fed", "B", NODES, Writer.KEEPER | Writer.FEEDER | Writer.SERVER),
     Declared("told_until", "f", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup
+    Declared("in_kernel", "B", NODES, Writer.KEEPER | Writer.FEEDER),  # only of a retired node
     # Blocks
     Declared("block_node", "I", BLOCKS, lasting=True),
     Declared("block_start", "Q", BLOCKS, lasting=True),  # in the file; see `Tables.start`

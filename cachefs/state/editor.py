@@ -1,18 +1,19 @@
 """The tables' owner: every change that the keeper makes to them is one of these methods.
 
 Each takes `tables.lock`, and tells `changes` before it writes to a lasting column. Other processes
-read meanwhile, so a row is filled before anything points to it, and while mounted no row passes to
-another file. A keeper that is killed between two statements leaves tables that `reindex` makes
-whole.
+read meanwhile, so a row is filled before anything points to it, and a row passes to another file
+only after `tree/recycling.py` has found that nobody holds it. A keeper that is killed between two
+statements leaves tables that `reindex` makes whole.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,6 +41,7 @@ from cachefs.state.columns import (
     TEXT,
     UNPROVEN,
     UNSURE,
+    Writer,
 )
 from cachefs.state.index import Index
 from cachefs.state.memory import Column, release
@@ -47,6 +49,7 @@ from cachefs.state.names import NameBatch
 from cachefs.state.ordering import fence
 from cachefs.state.parallel import run_all
 from cachefs.state.tables import GOLDEN, Tables
+from cachefs.state.vacancies import Vacancies
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
 
@@ -70,6 +73,9 @@ class Editor:
         self._by_inode = Index(inodes, self._inode_codes, _NODES_PER_BUCKET)
         self._profiles: dict[bytes, int] = {}
         self.revision = 0  # counts up when a checkpoint would differ
+        self._vacancies = {kind: Vacancies() for kind in (ENTRIES, NODES, BLOCKS, TEXT, PROFILES)}
+        self._revived: dict[int, np.ndarray] = {}  # by kind, while `noting_revivals`
+        self.deaths = 0  # counts up when a node retires
         self.placements = 0  # counts up when a block is stored, moved or forgotten
 
     # As a keeper starts
@@ -134,6 +140,7 @@ class Editor:
             if not entry:
                 entry = self._take(ENTRIES, 1, self._columns.entry_parent)
                 self.place_entry(entry, folder, name)
+            self._revive(ENTRIES, entry)
             return entry
 
     def ensure_entries(self, folders: np.ndarray, names: list[bytes]) -> np.ndarray:
@@ -147,13 +154,14 @@ class Editor:
                     entries = batch.find(self._tables)
             for i in np.flatnonzero(entries == 0).tolist():  # two names with one hash
                 entries[i] = self.ensure_entry(int(folders[i]), names[i])
+            self._revive(ENTRIES, np.append(entries, folders))
         return entries
 
     def _add_entries(self, batch: NameBatch, chosen: np.ndarray) -> np.ndarray:
         columns = self._columns
         text, starts = batch.text_of(chosen)
-        place = self._take(TEXT, len(text), columns.text)
-        first = self._take(ENTRIES, len(chosen), columns.entry_parent)
+        place = self._append(TEXT, len(text), columns.text)
+        first = self._append(ENTRIES, len(chosen), columns.entry_parent)
         rows = np.arange(first, first + len(chosen), dtype=np.uint32)
         self.changes.note("text", place, len(text))
         self._arrays["text"][place : place + len(text)] = text
@@ -169,11 +177,9 @@ class Editor:
 
     def place_entry(self, entry: int, folder: int, name: bytes) -> None:
         """Give an entry, and so all below it, a new place in the tree."""
-        columns = self._columns
         with self._lock:
-            if parent := columns.entry_parent[entry]:
-                self._by_name.remove(columns.entry_hash[entry] + parent * GOLDEN, entry)
-                self._put("entry_parent", entry, 0)
+            self._revive(ENTRIES, [entry, folder])
+            self._unlink(entry)
             self._put("entry_name", entry, self.add_text(name))
             self._put("entry_hash", entry, digest := xxh32_intdigest(name))
             self._note_parents(entry // GROUP_ROWS, folder, folder)
@@ -184,10 +190,13 @@ class Editor:
     def point(self, entry: int, node: int) -> None:
         """Have the name lead to `node`, or with 0 to nothing."""
         with self._lock:
+            self._revive(ENTRIES, entry)
+            self._revive(NODES, node)
             self._put("entry_node", entry, node)
 
     def set_pinned(self, entries: np.ndarray, pinned: int | np.ndarray) -> None:
         with self._lock:
+            self._revive(ENTRIES, entries)
             self._columns.has_pins[0] = True
             self._put_all("entry_pinned", entries, pinned)
 
@@ -217,8 +226,10 @@ class Editor:
         columns = self._columns
         with self._lock:
             node = self._take(NODES, 1, columns.node_entry)
+            self._revive(ENTRIES, entry)
             self._set_attrs(node, attrs)
             self._put("node_entry", node, entry)
+            self._set_flags(node, 0)  # a vacant row counts as retired
             if stat.S_ISLNK(attrs.mode):
                 self._put("node_data", node, self.add_text(target))
             self._by_inode.add(attrs.ino ^ attrs.ino >> 32, node)
@@ -238,6 +249,7 @@ class Editor:
 
     def set_main_name(self, node: int, entry: int) -> None:
         with self._lock:
+            self._revive(ENTRIES, entry)
             self._put("node_entry", node, entry)
 
     def set_identity(self, node: int, identity: int) -> None:
@@ -362,6 +374,94 @@ class Editor:
             self._put_bytes("text", place, len(value).to_bytes(2, "little") + value)
             return place
 
+    # Giving rows back
+
+    @contextlib.contextmanager
+    def noting_revivals(self) -> Iterator[None]:
+        """Rows that anybody takes up meanwhile are not withdrawn."""
+        rows = len(self._columns.entry_node)
+        with self._lock:
+            self._revived = {kind: np.zeros(rows, bool) for kind in (ENTRIES, NODES)}
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._revived = {}
+
+    def withdraw_nodes(self, nodes: np.ndarray) -> np.ndarray:
+        """Put unused nodes beyond finding. Returns those that have not been revived."""
+        with self._lock:
+            nodes = nodes[~self._revived[NODES][nodes]]
+            named = nodes[np.asarray(self._tables.modes)[nodes] != 0]
+            self._by_inode.remove_many(named)
+            return nodes
+
+    def withdraw_entries(self, entries: np.ndarray) -> np.ndarray:
+        """Likewise."""
+        with self._lock:
+            entries = entries[~self._revived[ENTRIES][entries]]
+            for entry in entries.tolist():
+                self._unlink(entry)
+            return entries
+
+    def withdraw_blocks(self, rows: np.ndarray) -> None:
+        """Of withdrawn nodes."""
+        with self._lock:
+            self._by_zone.remove_many(rows[self._tables.starts(rows) != 0])
+
+    def vacate(self, kind: int, rows: np.ndarray) -> None:
+        """Wipe withdrawn rows, for other files to have, and give back the RAM that they fill."""
+        tables, arrays = self._tables, self._arrays
+        with self._lock:
+            places = rows[:0]
+            if kind == ENTRIES:
+                places = arrays["entry_name"][rows]
+            elif kind == NODES:
+                places = arrays["node_data"][rows[tables.kinds(rows) == stat.S_IFLNK]]
+                self._put_all("node_flags", rows, RETIRED)
+            for name, array in self._wiped(kind):
+                used = rows[array[rows].reshape(len(rows), -1).any(1)]
+                self._put_all(name, used, 0) if name in arrays else array.put(used, 0)
+            self._note_vacant(kind, rows, np.ones(len(rows), int))
+            places = places[places != 0].astype(int)
+            lengths = 2 + arrays["text"][places] + 256 * arrays["text"][places + 1].astype(int)
+            self._note_vacant(TEXT, places, lengths)
+
+    def vacant(self, kind: int) -> np.ndarray:
+        with self._lock:
+            return self._vacancies[kind].starts()
+
+    def _wiped(self, kind: int) -> list[tuple[str, np.ndarray]]:
+        """The columns in which a vacant row has zeros. An index's heads are no rows."""
+        found = []
+        for column in TABLES:
+            name, views = column.name, self._tables.writable[column.name]
+            if column.rows == kind and name != "node_flags" and not name.endswith("_heads"):
+                lanes = views if column.writers == Writer.LANE else [self._arrays.get(name, views)]
+                found += [(name, np.asarray(lane)) for lane in lanes]
+        return found
+
+    def _note_vacant(self, kind: int, starts: np.ndarray, lengths: np.ndarray) -> None:
+        if not len(starts):
+            return
+        counts = self._columns.counts
+        counts[kind], runs = self._vacancies[kind].add(starts, lengths, counts[kind])
+        for name, array in self._wiped(kind):
+            for run in runs:
+                if kind == TEXT:  # all else is zero already
+                    self.changes.note(name, run.start, run.stop - run.start)
+                release(array[run])
+        self.revision += 1
+
+    def _revive(self, kind: int, rows: np.ndarray | list[int] | int) -> None:
+        if self._revived:
+            self._revived[kind][rows] = True
+
+    def _unlink(self, entry: int) -> None:
+        if parent := self._columns.entry_parent[entry]:
+            self._by_name.remove(self._columns.entry_hash[entry] + parent * GOLDEN, entry)
+            self._put("entry_parent", entry, 0)
+
     def _put(self, name: str, row: int, value: int) -> None:
         """In a lasting column."""
         self.changes.note(name, row)
@@ -391,7 +491,11 @@ class Editor:
         self._put_bytes("node_attrs", node, NODE_ATTRS.pack(*attrs[:2], *attrs[3:7], profile))
 
     def _set_flags(self, node: int, flags: int) -> None:
-        if (self._columns.node_flags[node] ^ flags) & ~HELD:
+        changed = self._columns.node_flags[node] ^ flags
+        if changed & RETIRED:
+            self.deaths += flags & RETIRED
+            self._revive(NODES, node)
+        if changed & ~HELD:
             self._put("node_flags", node, flags)
         else:
             self._columns.node_flags[node] = flags
@@ -407,6 +511,9 @@ class Editor:
         columns.most_parent[group] = max(most, columns.most_parent[group])
 
     def _take(self, kind: int, count: int, column: Column) -> int:
+        return self._vacancies[kind].take(count) or self._append(kind, count, column)
+
+    def _append(self, kind: int, count: int, column: Column) -> int:
         first = self._columns.counts[kind]
         if first + count > len(column):
             raise OSError(errno.ENOMEM, "more files than this machine's memory can describe")
@@ -420,11 +527,14 @@ class Editor:
         least = np.minimum.reduceat(parents, groups).clip(ROOT)
         np.asarray(self._columns.least_parent)[: len(groups)] = least
         np.asarray(self._columns.most_parent)[: len(groups)] = np.maximum.reduceat(parents, groups)
-        self._by_name.rebuild(len(parents), tables.batches(ENTRIES))
+        placed = (_where(batch, parents[batch] != 0) for batch in tables.batches(ENTRIES))
+        self._by_name.rebuild(len(parents), placed)
 
     def _reindex_inodes(self) -> None:
         tables = self._tables
-        self._by_inode.rebuild(tables.counts[NODES], tables.batches(NODES))
+        modes = np.asarray(tables.modes)
+        filled = (_where(batch, modes[batch] != 0) for batch in tables.batches(NODES))
+        self._by_inode.rebuild(tables.counts[NODES], filled)
         profiles = self._arrays["profiles"][: tables.counts[PROFILES]]
         latest = range(1, len(profiles))[-_MOST_REMEMBERED_PROFILES // 2 :]
         self._profiles = {profiles[row].tobytes(): row for row in latest}
@@ -450,3 +560,7 @@ class Editor:
     def _zone_codes(self, rows: np.ndarray | slice) -> np.ndarray:
         zones = self._arrays["block_start"][rows] // np.uint64(self._tables.block_bytes)
         return self._arrays["block_node"][rows] * np.uint32(GOLDEN) + zones.astype(np.uint32)
+
+
+def _where(batch: slice, chosen: np.ndarray) -> np.ndarray | slice:
+    return batch if chosen.all() else batch.start + np.flatnonzero(chosen)

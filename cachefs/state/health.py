@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from cachefs.state.board import Board
 from cachefs.state.columns import Count
+from cachefs.state.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def descriptor_limit_reached() -> str:
 class Health:
     def __init__(self, board: Board) -> None:
         self._board = board
+        self.work = Work()
         self._warnings: dict[str, str] = {}
         self._failing_writers: set[str] = set()
 

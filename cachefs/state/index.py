@@ -18,6 +18,7 @@ from cachefs.state.ordering import fence
 
 _LEAST_BUCKETS = 1 << 12
 _PARTED_AT_ONCE = 1 << 11
+_FEW_CHAINS = 16  # are walked faster one by one
 
 
 class Index:
@@ -58,6 +59,12 @@ class Index:
             column[place] = self.links[row]
             self._count -= 1
 
+    def remove_many(self, rows: np.ndarray) -> None:
+        """By making their chains anew: files that are gone often had one inode number."""
+        half = (self.mask[0] + 1) // 2
+        self._part(np.unique(self._codes_of(rows) & half - 1).astype(np.intp), without=rows)
+        self._count -= len(rows)
+
     def rebuild(self, count: int, batches: Iterable[np.ndarray | slice]) -> None:
         """Index just these rows, of which there are about `count`. The last come first."""
         buckets = max(_LEAST_BUCKETS, 1 << (count // self._rows_per_bucket).bit_length())
@@ -79,14 +86,20 @@ class Index:
             fence()
             self.mask[0], self._shared = 2 * buckets - 1, buckets
 
-    def _part(self, lower: np.ndarray) -> None:
+    def _part(self, lower: np.ndarray, without: np.ndarray | int = 0) -> None:
         """Give these buckets and their twins chains of their own."""
         pairs = np.append(lower, lower + (self.mask[0] + 1) // 2)
-        found = [self._heads[pairs]]
-        while len(rows := found[-1][found[-1] != 0]):
-            found.append(self._links[rows])
-        rows = np.sort(np.concatenate(found))
-        rows = rows[np.diff(rows, prepend=0) != 0]
+        rows, found = self._heads[pairs], []
+        while len(rows := rows[rows != 0]) > _FEW_CHAINS:
+            found.append(rows)
+            rows = self._links[rows]
+        rest = []
+        for row in rows.tolist():
+            while row:
+                rest.append(row)
+                row = self.links[row]
+        rows = np.sort(np.concatenate([*found, np.array(rest, np.uint32)]))
+        rows = rows[(np.diff(rows, prepend=0) != 0) & ~np.isin(rows, without)]
         buckets = self._codes_of(rows) & self.mask[0]
         self._chain(buckets, rows, 0)
         self._heads[pairs[~np.isin(pairs, buckets)]] = 0

@@ -75,8 +75,8 @@ class Checkpoints:
         if self._tables.fullness > _CROWDED_SHARE:
             self._health.warn(
                 "tables",
-                "the mount has seen nearly as many files and versions as this machine's memory "
-                "can describe; remount, which forgets those that are gone",
+                "the mount knows nearly as many files as this machine's memory or `ulimit -v` "
+                "lets it describe; a remount forgets all that are gone",
             )
         self._pause_s = max(_INTERVAL_S, (time.monotonic() - began) / _MOST_TIME_SHARE)
 

@@ -337,6 +337,13 @@ class Versions:
             self.rewritten.discard(node)
 
     @locked
+    def forget(self, node: int) -> None:
+        """Its row is about to go to another file."""
+        self.drop_if_dead(node)
+        self.written.discard(node)
+        self._has_aliases[node] = False
+
+    @locked
     def soil(self, node: int) -> None:
         """From now until its last writer closes, only the origin knows this file."""
         self._editor.mark(node, DIRTY)

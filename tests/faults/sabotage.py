@@ -29,6 +29,17 @@ def constant(point, value):
     return _command("_set_constant", point, value)
 
 
+def with_constants(command, values):
+    """A `command` of this module, in which further constants have these values."""
+    settings = [["_set_constant", point, value] for point, value in values.items()]
+    return [*command[:-1], json.dumps(["_set_all", json.loads(command[-1]), *settings])]
+
+
+def _set_all(*settings):
+    for setter, *arguments in settings:
+        globals()[setter](*arguments)
+
+
 def _command(setter, point, *arguments):
     assert point in internals.POINTS, point
     return [sys.executable, __file__, json.dumps([setter, point, *arguments])]

@@ -12,7 +12,9 @@ from cachefs.state.columns import (
     ENTRIES,
     EVENT_BYTES,
     HELD,
+    NODES,
     PROFILES,
+    RETIRED,
     ROOT,
     TABLES,
     TRAIL_EVENTS,
@@ -117,6 +119,47 @@ def test_a_checkpoint_sees_one_moment_whatever_changes_while_it_is_read(tables, 
         editor.changes.end(is_saved)
         assert {name: b"".join(each) for name, each in read.items()} == expected
         saved = read if is_saved else saved
+
+
+def test_vacated_rows_are_used_again_blank_and_the_tables_shrink(tables, editor):
+    def make(name):
+        is_known, entry = bool(tables.find(ROOT, name)), editor.ensure_entry(ROOT, name)
+        editor.point(entry, node := editor.add_node(entry, file_attrs(7, 9000)))
+        assert (tables.node_flags[node], tables.node_data[node]) == (0, 0)
+        assert (tables.checked_at[entry], tables.admitted[node]) == (is_known, 0)
+        editor.trust(entry, 1.0, 2.0), editor.admit(node, 5), editor.ensure_stamp(node)
+        return entry, node, store(tables, editor, node, 5000, 5010)
+
+    def give_back(files, revived=()):
+        entries, nodes, rows = map(np.array, zip(*files, strict=True))
+        editor.unplace(rows)
+        for entry, node, _ in files:
+            editor.point(entry, 0), editor.clear_stamp(node), editor.mark(node, RETIRED)
+        with editor.noting_revivals():
+            for name in revived:
+                editor.ensure_entry(ROOT, name)
+            nodes, entries = editor.withdraw_nodes(nodes), editor.withdraw_entries(entries)
+        rows = np.flatnonzero(np.isin(tables.used(tables.block_node, BLOCKS), nodes))
+        editor.withdraw_blocks(rows)
+        for kind, gone in ((BLOCKS, rows), (NODES, nodes), (ENTRIES, entries)):
+            editor.vacate(kind, gone)
+
+    kept = make(b"kept")
+    before = list(tables.counts)
+    files, last = [make(b"%05d" % number) for number in range(5000)], make(b"last")
+    most = list(tables.counts)
+    give_back(files, revived=[b"00003"])
+    assert (tables.find(ROOT, b"00003"), tables.find(ROOT, b"00004")) == (files[3][0], 0)
+    files = [make(b"%05d" % number) for number in range(3, 4000)]
+    assert list(tables.counts) == most
+    for _ in range(2):
+        assert [tables.find(ROOT, b"%05d" % n) for n in range(3, 4000)] == [f[0] for f in files]
+        assert sorted(tables.with_inode(7)) == sorted(node for _, node, _ in [kept, last, *files])
+        assert all(tables.locate(n, 5000, 5010) == [(row, 5000, 5010)] for _, n, row in files)
+        editor.reindex()
+    give_back([*files, last])
+    assert list(tables.counts) == before
+    assert tables.path(kept[0]) == b"kept"
 
 
 def test_a_moved_folder_takes_what_is_below_it(tables, editor):

@@ -43,6 +43,7 @@ class DirectEngine:
             self._pollers = [connection.poller(fd) for fd in self._slots.server_fds]
 
     def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
+        state.health.work.others.append(self._slots.in_hand)
         handlers = Handlers(filesystem, commands, state.config.ttl_s)
         Relay(handlers, self._slots, state.health).start()
         while True:

@@ -123,14 +123,19 @@ class Feeder:
         self._invalidations.wait_for_feeder(node)
         # A retired node's pages are the old bytes that its open files are entitled to.
         is_retired = self._tables.has(node, RETIRED)
+        was_asked = is_retired and self._tables.in_kernel[node]  # see `tree/recycling.py`
         notice = abi.INVAL_INODE_OUT.pack(node, -1 if is_retired else 0, 0)
         try:
             connection.notify(self._fd, abi.NOTIFY_INVAL_INODE, notice)
         except FileNotFoundError:
-            if is_retired:
+            if is_retired and not was_asked:
                 return
             # A lookup's answer with the old attributes may be on its way. A notice for any name
             # in the folder waits for that, even one that no file can have.
             with contextlib.suppress(OSError):
                 self._forget_name(self._tables.node_entry[node], b"/", 0)
-            connection.notify(self._fd, abi.NOTIFY_INVAL_INODE, notice)
+            try:
+                connection.notify(self._fd, abi.NOTIFY_INVAL_INODE, notice)
+            except FileNotFoundError:
+                if was_asked:
+                    self._tables.in_kernel[node] = 0

@@ -114,6 +114,7 @@ class Relay:
             self._slots.states[slot] = FREE  # only now, so that a successor hears of it too
             return
         self._running[request.unique] = slot, request
+        ticket = self._health.work.begin()
         try:
             answer = self._answer(request)
             if not self._reply(slot, request, 0, answer):
@@ -128,6 +129,7 @@ class Relay:
             self._health.unforeseen()
             self._reply(slot, request, errno.EIO)
         finally:
+            self._health.work.end(ticket)
             del self._running[request.unique]
             self._slots.states[slot] = FREE
 

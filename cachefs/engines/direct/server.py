@@ -38,7 +38,7 @@ _BODY = abi.IN_HEADER.size
 _OPENED = abi.OPEN_OUT.pack(0, abi.OPENED_FLAGS)
 _FREE = bytes([FREE])
 _FOR_A_HANDLE = (abi.FLUSH, abi.READDIRPLUS, abi.RELEASEDIR)
-_UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)  # nodes last for the whole mount
+_UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)
 
 
 class Server:

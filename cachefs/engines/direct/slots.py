@@ -10,9 +10,10 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+from collections.abc import Hashable
 
 from cachefs import limits
-from cachefs.engines.direct.abi import OUT_HEADER, REQUEST_BYTES
+from cachefs.engines.direct.abi import IN_HEADER, OUT_HEADER, REQUEST_BYTES
 from cachefs.state.memory import shared_bytes
 
 SLOTS_PER_SERVER = 1024
@@ -47,6 +48,12 @@ class Slots:
 
     def request(self, slot: int) -> memoryview:
         return self.memory[slot * REQUEST_BYTES : (slot + 1) * REQUEST_BYTES]
+
+    def in_hand(self) -> set[Hashable]:
+        """The requests that servers are working on."""
+        intakes = (self.request(self.intake(number)) for number in range(len(self.server_fds)))
+        headers = (IN_HEADER.unpack_from(intake) for intake in intakes)
+        return {unique for length, _, unique, *_ in headers if length}
 
     def intake(self, server: int) -> int:
         """The number under which a server's intake has its request and its attempts."""
