@@ -25,6 +25,7 @@ from cachefs.state.tables import Stored
 
 _OPENS_TO_JUDGE = 128
 _SAMPLE_OPENS = 256
+_SAMPLE_FILES = 4096
 _GONE_S = 30.0  # without a new file, after which the reader counts as gone
 _DONE_S = 1.0  # or this, if there is nothing left to load
 _SHARE_INSIDE = 0.9  # of the opens, for a folder to be the dataset
@@ -133,16 +134,18 @@ class BulkLoad:
     def _survey(self, folder: int) -> _Load | None:
         tables = self._tables
         entries = tables.below([folder])
+        sample = tables.nodes_of(entries[:: len(entries) // _SAMPLE_FILES + 1])
+        if _costs(np.asarray(tables.sizes)[sample]).mean() * len(entries) > 2 * _spare_bytes():
+            return None  # at a glance, where a survey of millions would take seconds
         nodes = tables.nodes_of(entries)
         is_file = tables.kinds(nodes) == stat.S_IFREG
         nodes, firsts = np.unique(nodes[is_file], return_index=True)  # hard links
         entries, sizes = entries[is_file][firsts], np.asarray(tables.sizes)[nodes]
-        costs = sizes + -sizes % mmap.PAGESIZE + _INODE_BYTES
-        is_small = (sizes > 0) & (sizes <= MOST_FED_BYTES)
-        if costs[is_small].sum() > _spare_bytes():
+        costs = _costs(sizes)
+        if costs.sum() > _spare_bytes():
             return None
         is_ready = (tables.how_stored(nodes) == Stored.WHOLE) & (tables.fresh_s(entries) > 0)
-        wanted = np.flatnonzero(is_small & is_ready)
+        wanted = np.flatnonzero((costs != 0) & is_ready)
         blocks = np.asarray(tables.node_data)[nodes[wanted]]
         offsets, segments = np.asarray(tables.block_offset), np.asarray(tables.block_segment)
         wanted = wanted[np.lexsort((offsets[blocks], segments[blocks]))]
@@ -194,6 +197,12 @@ class BulkLoad:
             self._fed[waiting[self._fed[waiting] == QUEUED]] = 0
             self._load, self._rest_until = None, self._next_survey_at
             self._judge_afresh()
+
+
+def _costs(sizes: np.ndarray) -> np.ndarray:
+    """The RAM that each file would take; 0 for those that are never loaded."""
+    is_small = (sizes > 0) & (sizes <= MOST_FED_BYTES)
+    return (sizes + -sizes % mmap.PAGESIZE + _INODE_BYTES) * is_small
 
 
 def _spare_bytes() -> float:
