@@ -10,12 +10,13 @@ from cachefs import linux
 class Descriptor:
     """It closes with its last reference, so no thread can use a recycled number."""
 
-    __slots__ = ("__weakref__", "fd", "user", "version")
+    __slots__ = ("__weakref__", "fd", "sample", "user", "version")
 
     def __init__(self, fd: int, user: int | None = None) -> None:
         self.fd = fd
         self.user = user  # for whom it was opened, where the origin may refuse the daemon itself
         self.version: tuple[int, ...] | None = None  # of the file, as known when it was opened
+        self.sample: tuple[int, bytes] | None = None  # an offset, and what was first read there
 
     @property
     def path(self) -> bytes:

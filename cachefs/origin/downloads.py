@@ -15,12 +15,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cachefs.channel import mount_of
+from cachefs.errors import changed_at_origin
 from cachefs.origin.descriptor import Descriptor
 
 # The kernel cuts a longer direct read into requests that it sends at once, and which race.
 REQUEST_BYTES = 120 << 10
 
-_OBJECT_STORES = {"fuse.rclone", "fuse.gcsfuse", "fuse.goofys", "mountpoint-s3"}
+_BY_NAME = {"fuse.rclone", "fuse.goofys"}  # the others ask for the version that was opened
+_OBJECT_STORES = {*_BY_NAME, "fuse.gcsfuse", "mountpoint-s3"}
 _MOST_PER_FILE = 16
 _NEAR_BYTES = 2 << 20  # a read this far ahead may only have overtaken another
 _PATIENCE_S = 0.02  # for that other one
@@ -30,6 +32,12 @@ _STREAM_BYTES = 1 << 20
 def is_object_store(fd: int) -> bool:
     mount = mount_of(fd)
     return bool(mount and _OBJECT_STORES & {mount.filesystem, mount.source})
+
+
+def downloads_by_name(fd: int) -> bool:
+    """Whether an open file's next download is of whatever has its name by then."""
+    mount = mount_of(fd)
+    return bool(mount and mount.filesystem in _BY_NAME)
 
 
 @dataclass
@@ -64,11 +72,15 @@ class Downloads:
 
     @contextlib.contextmanager
     def turn(self, file: Descriptor, start: int, stop: int) -> Iterator[Descriptor]:
-        """The descriptor of `file` on which to read these bytes, when it is time to."""
+        """The descriptor of `file` on which to read these bytes, when it is time to.
+
+        ESTALE afterwards, if they may be another file's.
+        """
         read = start, stop
         with self._lock:
             downloads = self._of.setdefault(file, [])
             download = _choose(downloads, start)
+            is_new = download is None
             if download is None:
                 download = _Download(began=start, position=start)
                 needs_descriptor = bool(downloads)
@@ -88,13 +100,24 @@ class Downloads:
             if needs_descriptor:
                 with contextlib.suppress(OSError):
                     download.file = Descriptor(os.open(file.path, os.O_RDONLY))
+            sample = file.sample if is_new or download.position != start else None
             yield download.file or file
+            if sample:
+                _require_same_bytes(file, *sample)
         finally:
             with download.changed:
                 download.began = download.began if download.position == start else start
                 download.position, download.is_busy = stop, False
                 download.queue.remove(read)
                 download.changed.notify_all()
+
+
+def _require_same_bytes(file: Descriptor, offset: int, sample: bytes) -> None:
+    """Its attributes prove nothing, as the mount goes on showing the old file's for a while."""
+    with contextlib.suppress(FileNotFoundError), Descriptor(os.open(file.path, os.O_RDONLY)) as now:
+        os.posix_fadvise(now.fd, 0, 0, os.POSIX_FADV_RANDOM)
+        if os.pread(now.fd, len(sample), offset) != sample:
+            raise changed_at_origin()
 
 
 def _choose(downloads: list[_Download], start: int) -> _Download | None:

@@ -26,6 +26,7 @@ from cachefs.config import MountConfig
 from cachefs.errors import AT_ORIGIN
 from cachefs.origin.caller import Caller, RecentUsers, acting_as, acting_uid
 from cachefs.origin.descriptor import Descriptor
+from cachefs.origin.downloads import downloads_by_name
 from cachefs.origin.links import Links
 from cachefs.origin.root import Root
 from cachefs.state.board import Board
@@ -54,6 +55,7 @@ _RETRY_DELAYS_S = (0.02, 0.1, 0.5)
 _FOREIGN = 1 << 63  # marks the inode numbers of filesystems mounted below the origin
 _LATEST_NS = (1 << 63) - 1
 _PATH_MAX = 4096
+_SAMPLE_BYTES = 4096
 _MOST_REMEMBERED_FOLDERS = 1 << 16
 _FS_IOC_FIEMAP = 0xC020660B
 
@@ -76,6 +78,7 @@ class Origin:
         self._links = Links(config, root_fd) if config.follow_symlinks else None
         self.may_refuse_us = config.allow_other and not (self.traits.is_local or os.geteuid())
         self.users = RecentUsers()
+        self._keeps_samples = downloads_by_name(root_fd)
         self._failing = False
         self._revalidated_at: dict[bytes, float] = {}  # by folder
         self._open_beneath = linux.open_beneath
@@ -259,6 +262,9 @@ class Origin:
         ):
             data += more
         self._board.count(Count.ORIGIN_BYTES, len(data))
+        if self._keeps_samples and data and not file.sample:
+            sample = data[-_SAMPLE_BYTES:]  # files often begin alike
+            file.sample = offset + len(data) - len(sample), sample
         return data
 
     def read_exactly(

@@ -60,7 +60,7 @@ def test_a_file_replaced_elsewhere_just_before_a_warm_is_stored_whole(site):
 
 
 # Not on Samba, which cannot open the new file while the old one is open.
-@on("local", *NFS, "sshfs", heavy=["rclone"])
+@on("local", *NFS, "sshfs", "rclone")
 def test_an_open_file_whose_name_goes_to_another_keeps_its_bytes_or_is_stale(site):
     old = site.put_old("f", noise(LARGE, 1))
     with opened(site.fast / "f") as fd:
