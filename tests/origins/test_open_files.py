@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import cachefs
-from tests.origins.servers import NFS, REMOTE, SHARES, SMB, Exported, run
+from tests.origins.servers import NFS, REMOTE, SHARES, SMB, Exported, Sshfs, run
 from tests.origins.sites import LARGE, SLACK_S, Child, on, which
 from tests.semantics.sites import noise, opened, outcome
 
@@ -123,7 +123,8 @@ def test_a_file_that_changed_while_it_was_open_is_stored_as_it_is_now(site):
     assert which(site.read_from_daemon("f"), new=new) == "new"
 
 
-@on("local", *NFS, heavy=["sshfs"])
+# Not on sshfs, where nothing tells a change in place from a replacement.
+@on("local", *NFS)
 @pytest.mark.parametrize("noticed", [True, False], ids=["refreshed", "unaided"])
 def test_an_open_file_follows_changes_in_place(site, noticed):
     sizes = {"same": 20_000, "longer": 30_000, "shorter": 100, "emptied": 0}
@@ -215,6 +216,8 @@ def is_locked(path, lock):
 @pytest.mark.parametrize("lock", LOCKS)
 def test_a_lock_outlives_changes_that_leave_it_the_same_file(site, lock):
     changes = {**METADATA_CHANGES, "write": lambda path: path.write_bytes(b"other bytes")}
+    if isinstance(site.server, Sshfs):  # where that counts as a replacement
+        del changes["write"]
     held = {}
     try:
         for name in changes:
