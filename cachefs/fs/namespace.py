@@ -244,6 +244,10 @@ class Namespace:
                 finally:
                     doubt()  # the folders may have been checked or listed in between
                 break
+        if namesakes:
+            self._versions.ghosts.update(
+                self._namesakes.outwait(tables.path(*places[0]), namesakes)
+            )
         self._namesakes.doubt(namesakes)
 
     @contextlib.contextmanager

@@ -6,9 +6,11 @@ spellings of a name on one that ignores letter case. Any keeper thread may call.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 import threading
+import time
 import unicodedata
 
 import numpy as np
@@ -18,6 +20,8 @@ from cachefs.origin.folder import Origin
 from cachefs.state.columns import ENTRIES, RETIRED, ROOT
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
+
+_LEASE_S, _POLL_S = 1.5, 0.05
 
 
 def folded(name: bytes) -> bytes:
@@ -60,6 +64,24 @@ class Namesakes:
             self._invalidations.wait_for_node(int(nodes.max()))
         if entries:
             self._invalidations.entry(np.array(entries))
+
+    def outwait(self, path: bytes, entries: list[int]) -> list[int]:
+        """If `path` has gone, wait for its other spellings to go. Returns those that stay.
+
+        The SMB client answers for them by itself while their file is open, and a second longer.
+        """
+        tables, origin, deadline = self._tables, self._origin, time.monotonic() + _LEASE_S
+        left = [entry for entry in entries if folded(tables.path(entry)) == folded(path)]
+
+        def is_shown(entry: int) -> bool:
+            return bool(origin.examine(tables.path(entry), tables.attrs(tables.entry_node[entry])))
+
+        with contextlib.suppress(OSError):
+            if left and origin.examine(path):
+                return []
+            while (left := list(filter(is_shown, left))) and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+        return left
 
     def note_move(self) -> None:
         """Entries of folders have changed names."""

@@ -87,6 +87,7 @@ class Versions:
         self.shrunk = RecentNodes(_RESTLESS_S * 20)
         # By node: until when the kernel may not yet have applied a truncation of ours.
         self.truncated_until: dict[int, float] = {}
+        self.ghosts: set[int] = set()  # entries that the origin still showed after they had gone
         self._vouched: set[int] = set()  # their ctime has moved, but surely not their bytes
         self.rewritten: set[int] = set()  # retired and open, and the origin has other bytes now
         # By node: the stamp of what is being compared, unless it was set aside again since.
@@ -207,7 +208,8 @@ class Versions:
         editor.set_identity(node, seen.identity)
         if seen.user is not None:
             editor.mark(node, PRIVATE)
-        editor.trust(entry, asked_at, asked_at + trust_s(seen.attrs, self._ttl_s))
+        ttl_s = min(self._ttl_s, _LEAST_TRUST_S) if entry in self.ghosts else self._ttl_s
+        editor.trust(entry, asked_at, asked_at + trust_s(seen.attrs, ttl_s))
         return node
 
     @locked
@@ -293,6 +295,7 @@ class Versions:
         tables, editor = self._tables, self._editor
         node = tables.entry_node[entry]
         editor.point(entry, 0)
+        self.ghosts.discard(entry)
         attrs = tables.attrs(node)
         if stat.S_ISDIR(attrs.mode):
             if outside:

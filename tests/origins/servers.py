@@ -189,7 +189,9 @@ KINDS = {
     "like-nfs": lambda top: Imitation(top, "name_cache", "unknown_types", cache_s=60),
     "like-btrfs": lambda top: Imitation(top, "subvolumes"),
     "like-squashed": lambda top: Imitation(top, "root_squash"),
-    "like-smb": lambda top: Imitation(top, "ignore_case", "late_mtime", "no_ctime", "busy_files"),
+    "like-smb": lambda top: Imitation(
+        top, "leases", "ignore_case", "late_mtime", "no_ctime", "busy_files"
+    ),
     "like-s3": lambda top: Imitation(top, "uploads"),
     "sshfs": Sshfs,
     "sshfs-ro": partial(Sshfs, access="ro"),

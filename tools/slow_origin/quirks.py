@@ -18,7 +18,7 @@ from tools.slow_origin.wire import Request
 
 NOBODY = 65534
 SUBVOLUME_SUFFIX = b".subvolume"
-LATE_MTIME_S = 1.0
+LATE_MTIME_S = LEASE_S = 1.0
 
 _SUBVOLUME_INODE = 256
 _DT_UNKNOWN = 0
@@ -215,6 +215,42 @@ def _as_stored(folder: Node, name: bytes) -> bytes:
     return next((other for other in stored if os.fsdecode(other).casefold() == wanted), name)
 
 
+class Leases(Passthrough):
+    """SMB on Linux 6: a renamed file is found under its other spellings for a second longer.
+
+    Name it before `IgnoreCase`, which hides the spelling.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._spellings: dict[tuple[int, bytes], int] = {}  # the node that each was found to be
+        self._leased_until: dict[tuple[int, bytes], float] = {}
+
+    def method(self, name: str) -> Method:
+        apply = super().method(name)
+
+        def lookup(node: Node, request: Request) -> bytes:
+            key = node.id, request.body[:-1]
+            file = self.nodes.by_id.get(self._spellings.get(key, 0))
+            if file and time.monotonic() < self._leased_until.get(key, 0):
+                file.lookups += 1
+                return self._describe(file, file.stat())
+            self._spellings.pop(key, None)
+            entry = apply(node, request)
+            self._spellings[key] = wire.U64.unpack_from(entry)[0]
+            return entry
+
+        def rename(node: Node, request: Request) -> bytes:
+            reply, old = apply(node, request), request.names(wire.NAME_OFFSETS[request.opcode])[0]
+            moved = self._spellings.pop((node.id, old), 0)
+            for key, file in self._spellings.items():
+                if file == moved and key[1].lower() == old.lower():
+                    self._leased_until[key] = time.monotonic() + LEASE_S
+            return reply
+
+        return {"lookup": lookup, "rename": rename, "rename2": rename}.get(name, apply)
+
+
 class BusyFiles(Passthrough):
     """SMB: an open file cannot be replaced, and a folder that holds one cannot be renamed."""
 
@@ -298,6 +334,7 @@ QUIRKS: dict[str, type[Passthrough]] = {
     "root_squash": RootSquash,
     "late_mtime": LateMtime,
     "no_ctime": NoCtime,
+    "leases": Leases,
     "ignore_case": IgnoreCase,
     "busy_files": BusyFiles,
     "uploads": Uploads,
