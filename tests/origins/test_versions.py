@@ -94,6 +94,8 @@ def test_two_files_of_one_size_and_mtime_that_swap_names_are_not_blended(site):
 @on("nfs3", "nfs4", *SMB, own=True)
 @pytest.mark.parametrize("swapped", ["a/f b/f", "a b"], ids=["files", "folders"])
 def test_refresh_shows_cached_files_of_one_size_and_mtime_that_swapped_names(site, swapped):
+    if isinstance(site.server, Samba) and swapped == "a b":
+        pytest.skip("the client then turns `serverino` off, and shows nothing that differs")
     for name in "ab":
         site.put(f"{name}/f", name.encode())
         for path in f"{name}/f", name:
