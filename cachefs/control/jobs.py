@@ -133,8 +133,9 @@ class Job:
                 with self._usage.lock:
                     self._usage.catch_up()
                     others.update(files[self._usage.room.used_by_others(self._uid, files)].tolist())
-            with tables.lock:
-                for entry in batch:
+            for entry in batch:
+                time.sleep(0)  # the lock is free only now, for whoever waits for it
+                with tables.lock:
                     node = tables.entry_node[entry]
                     if tables.entry_pinned[entry]:
                         self._counts["pinned"] += 1
