@@ -109,6 +109,7 @@ class Commands:
             "plan.add_parts": self._add_parts_to_plan,
             "plan.seal": self._seal_plan,
             "plan.progress": self._progress,
+            "plan.pending": self._pending,
             "plan.cancel": self._cancel_plans,
             "opens.watch": self._watch_opens,
             "opens.read": self._read_opens,
@@ -266,6 +267,11 @@ class Commands:
         if progress["done"] and draft.fill.failure:
             raise draft.fill.failure
         return {**progress, "cache_error": failure and self._blame(failure)}
+
+    def _pending(self, session: _Session, caller: Caller, fields: Fields, blob: bytes) -> Reply:
+        wanted = fields["plan"], caller.uid
+        plans = [p for p in list(self._usage.follower.plans) if (p.number, p.uid) == wanted]
+        return {"pending": sum(self._feed_queue.pending(plan) for plan in plans if plan.is_live)}
 
     def _cancel_plans(
         self, session: _Session, caller: Caller, fields: Fields, blob: bytes

@@ -128,6 +128,12 @@ class FeedQueue:
             self._tick_s = _FIRST_TICK_S
             time.sleep(_HEAD_START_S)
 
+    def pending(self, plan: Plan) -> int:
+        """See `LookAhead.pending`. Whoever asks has just read, so the window moves on at once."""
+        self._usage.catch_up()
+        self._lookahead.wake()
+        return self._lookahead.pending(plan)
+
     def hurry(self) -> None:
         """A plan has come that its reader may be about to start on."""
         self._tick_s = _FIRST_TICK_S

@@ -77,7 +77,8 @@ class Guesses:
             tasks = self._tasks(node, lacking)
             is_seek = self._scans.has_just_sought(node)
             is_miss = bool(fetcher.lacking(node, read.start, read.stop))
-        self._workers.submit(tasks, urgent=True)
+        if tasks:
+            self._workers.submit(tasks, urgent=True)
         if not is_miss:
             return
         zone = tables.zone(read.start, size)

@@ -11,10 +11,12 @@ within the window only: neighbours share pages, and only the window keeps those.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import stat
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from cachefs.cache.blocks import BlockCache
@@ -54,6 +56,7 @@ class LookAhead:
         self._ttl_s = state.config.ttl_s
         self.habits = Habits(state.tables, usage.follower)
         self._backlog = Backlog()
+        self._queued: dict[Plan, deque[int]] = {}  # a position for each fetch that has yet to start
         self._wake = threading.Event()
         self._spare_bytes, self._recount_at = 0, 0.0
         self._allowed: dict[Plan, int] = {}  # how much of the spare room each may take
@@ -61,6 +64,14 @@ class LookAhead:
     @property
     def is_behind(self) -> bool:
         return self._backlog.count > 0
+
+    def pending(self, plan: Plan) -> int:
+        """How many of the plan's last positions it has yet to start on, and will do later."""
+        if not self._cache.is_accepting or _is_mostly_in_ram(plan):
+            return 0
+        with contextlib.suppress(LookupError):
+            return len(plan) - self._queued[plan][0]
+        return len(plan) - plan.fetched_to
 
     def wake(self) -> None:
         self._wake.set()
@@ -75,6 +86,7 @@ class LookAhead:
         self._paths = {
             p: self._paths.get(p) or self._paths_for(Caller(p.uid, 0, 0)) for p in delays
         }
+        self._queued = {plan: self._queued.get(plan, deque()) for plan in delays}
         moved = False
         for plan, delay in delays.items():
             if self._is_wanted(plan) and self._cache.is_accepting:
@@ -85,9 +97,8 @@ class LookAhead:
 
     def _is_wanted(self, plan: Plan) -> bool:
         if plan.state == FOLLOWING:
-            if plan.parts and plan.parts.asked_share < _LEAST_ASKED_SHARE:
-                return False
-            return time.monotonic() - plan.active_at < READER_PAUSE_S
+            is_read = time.monotonic() - plan.active_at < READER_PAUSE_S
+            return is_read and not _is_mostly_in_ram(plan)
         return plan.is_live and not plan.paused
 
     def _advance(self, plan: Plan, window_end: int, window_bytes: int) -> bool:
@@ -142,7 +153,8 @@ class LookAhead:
                 self._spare_bytes -= cost
                 self._allowed[plan] = self._allowed.get(plan, 0) - cost
                 chosen.append((node, blocks))
-        is_wanted = functools.partial(self._is_still_wanted, plan, revision)
+                self._queued[plan].extend([position] * len(blocks))
+        is_wanted = functools.partial(_start_fetch, plan, revision, self._queued[plan])
         prefetcher.fetch(chosen, self._backlog, is_wanted, lambda *_: None, urgent=True)
         with self._usage.lock:
             if (plan.fetched_to, plan.revision) == (cursor, revision):  # else it must look anew
@@ -171,9 +183,6 @@ class LookAhead:
         head = prefetcher.lacking_in(node, 0, head_bytes)
         return head + prefetcher.lacking_in(node, tail, size) if tail < size else head
 
-    def _is_still_wanted(self, plan: Plan, revision: int) -> bool:
-        return plan.is_live and revision == plan.revision
-
     def _resolve(self, plan: Plan, entry: int) -> int:
         paths = self._paths[plan]
         found = paths.resolve(entry, None)
@@ -194,3 +203,13 @@ class LookAhead:
         worth_sorting = not self._prefetcher.pace.has_arm or spare > capacity // 16
         self._spare_bytes = spare if worth_sorting else 0
         self._recount_at = began + max(_SPARE_RECOUNT_S, 10 * (time.monotonic() - began))
+
+
+def _start_fetch(plan: Plan, revision: int, queued: deque[int]) -> bool:
+    """False if it is no longer wanted."""
+    queued.popleft()
+    return plan.is_live and revision == plan.revision
+
+
+def _is_mostly_in_ram(plan: Plan) -> bool:
+    return bool(plan.parts and plan.parts.asked_share < _LEAST_ASKED_SHARE)

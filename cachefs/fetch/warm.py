@@ -21,6 +21,7 @@ import numpy as np
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
+from cachefs.channel import PLAN_COUNTS
 from cachefs.errors import AT_ORIGIN
 from cachefs.fetch.blocks import Written
 from cachefs.fetch.prefetch import Prefetcher
@@ -40,18 +41,6 @@ _QUEUED_BLOCKS = 256
 _LIST_PAUSE_S = 0.2
 _HEAD_START_FILES = 20_000  # keeps a slow origin busy until the longest list has arrived
 _GRANTED_SHARE = 0.9  # of the free space at a time, as metadata grows along with the content
-_COUNTS = (
-    "fetched",
-    "fetched_bytes",
-    "cached",
-    "deferred",
-    "missing",
-    "failed",
-    "outside",
-    "busy",
-    "unstored",
-    "forbidden",
-)
 
 
 class Warming:
@@ -114,7 +103,7 @@ class Warming:
             idle = self._position == len(self.plan) and not self._backlog.count
             folders, self._folders = self._folders, []
             return {
-                **{name: self._counts[name] for name in _COUNTS},
+                **{name: self._counts[name] for name in PLAN_COUNTS},
                 "files": len(self.plan) - self._counts["folders"],
                 "examples": {kind: list(paths) for kind, paths in self._examples.items()},
                 "folders": folders,

@@ -11,6 +11,7 @@ import itertools
 import logging
 import operator
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cachefs.channel import Channel, ChannelError, Mount, below, list_mounts, pack_paths
@@ -67,7 +68,7 @@ def announce(
 def _placed(items: Iterable[object], folder: bytes, locator: Locator) -> Iterator[bytes | Part]:
     """Those that are on a mount."""
     for item in items:
-        path, span = (item, None) if isinstance(item, str | bytes) else _checked(item)
+        path, span = (item, None) if isinstance(item, (str, bytes)) else _checked(item)
         path = os.path.join(folder, os.fsencode(path))
         place = locator.place(path) if path.startswith(b"/") else None
         if place and span is None:
@@ -180,29 +181,42 @@ class Announcement:
         self.files = 0
 
     def add(self, items: Sequence[bytes | Part]) -> None:
-        by_mount: dict[int, list[Part]] = {}
-        for item in items:
-            place, offset, length = (item, 0, 0) if isinstance(item, bytes) else item
-            mount, path = split_place(place)
-            by_mount.setdefault(mount, []).append((path, offset, length))
-        for mount, its in by_mount.items():
-            channel, plan = self._plans.get(mount) or self._open(mount)
-            for start in range(0, len(its), PATHS_PER_MESSAGE):
-                paths, offsets, lengths = zip(*its[start : start + PATHS_PER_MESSAGE], strict=True)
-                if any(lengths):
-                    spans = {"offsets": offsets, "lengths": lengths}
-                    channel.call("plan.add_parts", pack_paths(paths), plan=plan, **spans)
-                else:
-                    channel.call("plan.add", pack_paths(paths), plan=plan)
+        for start in range(0, len(items), PATHS_PER_MESSAGE):
+            self._add_piece(items[start : start + PATHS_PER_MESSAGE])
         self.files += len(items)
 
     def seal(self) -> None:
         for channel, plan in self._plans.values():
             channel.call("plan.seal", plan=plan, detach=True)
 
+    def pending(self) -> int:
+        """How many of the last items the mounts have yet to fetch ahead."""
+        replies = (channel.call("plan.pending", plan=n) for channel, n in self._plans.values())
+        return sum(reply["pending"] for reply in replies)
+
     def cancel(self) -> None:
         for channel, _ in self._plans.values():
             channel.call("plan.cancel", names=[self._name], group=self._group)
+
+    def _add_piece(self, items: Sequence[bytes | Part]) -> None:
+        by_mount: defaultdict[int, list[bytes]] = defaultdict(list)
+        spans: defaultdict[int, dict[int, tuple[int, int]]] = defaultdict(dict)  # by path's place
+        for item in items:
+            mount, path = split_place(item if isinstance(item, bytes) else item[0])
+            if not isinstance(item, bytes):
+                spans[mount][len(by_mount[mount])] = item[1:]
+            by_mount[mount].append(path)
+        for mount, paths in by_mount.items():
+            channel, plan = self._plans.get(mount) or self._open(mount)
+            if its := spans[mount]:
+                offsets, lengths = zip(
+                    *(its.get(n, (0, 0)) for n in range(len(paths))), strict=True
+                )
+                channel.call(
+                    "plan.add_parts", pack_paths(paths), plan=plan, offsets=offsets, lengths=lengths
+                )
+            else:
+                channel.call("plan.add", pack_paths(paths), plan=plan)
 
     def _open(self, mount: int) -> tuple[Channel, int]:
         channel = self._session(mount)

@@ -24,6 +24,7 @@ from cachefs.plan.plan import FOLLOWING, SEEN, Plan
 from cachefs.plan.policy import Holdings, Policy, Pressure, Users
 
 WINDOW_SHARE = 0.10  # of a plan's share: what look-ahead may take even from blocks needed later
+_PARTS_WINDOW_SHARE = 0.25  # as parts are fetched no further, and are read a batch at a time
 RUNNING_S = 600.0  # a user who has opened nothing for longer has no job running
 
 _SIZE_SAMPLE = 256
@@ -90,7 +91,8 @@ class Room:
         live = [plan for plan in self._follower.plans if plan.is_live]
         sharing = [plan for plan in live if plan.state == FOLLOWING] or live
         ways = max([1, len(sharing), *(plan.expected_company for plan in sharing)])
-        window_bytes = int(self._unpinned_bytes(capacity_bytes) * WINDOW_SHARE / ways)
+        share = _PARTS_WINDOW_SHARE if any(plan.parts for plan in sharing) else WINDOW_SHARE
+        window_bytes = int(self._unpinned_bytes(capacity_bytes) * share / ways)
         return max(2, window_bytes // self.item_bytes(sharing)), window_bytes
 
     def item_bytes(self, plans: list[Plan]) -> int:

@@ -93,6 +93,17 @@ def test_a_cache_is_full_only_if_it_lacks_room(used_mib, evicted_mib, full):
     assert traffic.full_caches == full
 
 
+def test_a_reader_of_rows_is_told_of_bytes_and_not_of_its_few_opens():
+    rows = Traffic(
+        opens=8, origin_opens=8, origin_bytes=3 << 30, ssd_bytes=9 << 29, missed_bytes=1 << 29
+    )
+    text = render(report(rows))
+    assert "3.0 GiB read from the origin, 5.0 GiB asked for" in text
+    assert "90.0% SSD, 10.0% origin" in text
+    assert "opens" not in text
+    assert "8 of 40,000 opens" in render(report(replace(rows, opens=40_000)))
+
+
 def test_the_text_gives_the_wait_the_origins_part_and_the_stall():
     text = " ".join(render(report(SMALL_CACHE, 100, computing_s=100, restarting_s=0)).split())
     assert "60% of the time" in text

@@ -91,3 +91,19 @@ def test_indices_that_are_no_positions_are_ignored():
         files.guess(index, [b"a"])
         files.observe(index, [b"a"])
         assert files.files([index]) == []
+
+
+def test_a_file_that_each_worker_opens_once_is_no_sign_of_erratic_samples():
+    files = SampleFiles(lambda one, other: False)
+    for first in range(3):
+        for index in range(100):
+            files.observe(index, [b"rows.h5"] if index == first else [])
+    assert not files.erratic
+    files.shared.add(b"rows.h5")
+    assert files.files(list(range(100))) == []
+
+
+def test_opens_that_nobody_claims_are_bounded(monkeypatch):
+    monkeypatch.setattr("cachefs.orders.pytorch.opens.MOST_OPENS", 4)
+    log = log_of(*((THREAD, 11 + n, b"%d" % n) for n in range(6)))
+    assert log.claim(fetch([0], [10])) == ([b"4", b"5"], [])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import random
+import shutil
 import sqlite3
 import zlib
 from collections.abc import Callable
@@ -174,6 +175,31 @@ class LongVideo:
             videos[0].seek(int(random.Random(sample).uniform(0, self.seconds - 1) * av.time_base))
             frame = next(videos[0].decode(video=0))
             return zlib.crc32(frame.to_ndarray().tobytes(), frame.pts or 0)
+
+        return load
+
+
+@dataclass(frozen=True)
+class Videos:
+    samples: int
+    seconds: int
+
+    def files(self, sample: int) -> list[str]:
+        return [f"{sample}.mp4"]
+
+    def write(self, root: Path) -> None:
+        LongVideo(1, self.seconds).write(root)
+        for sample in range(self.samples):
+            shutil.copy(root / "long.mp4", root / f"{sample}.mp4")
+        (root / "long.mp4").unlink()
+
+    def loader(self, root: Path) -> Callable[[int], int]:
+        import av
+
+        def load(sample: int) -> int:
+            with av.open(str(root / f"{sample}.mp4")) as video:
+                video.seek(int(random.Random(sample).uniform(0, self.seconds - 1) * av.time_base))
+                return zlib.crc32(next(video.decode(video=0)).to_ndarray().tobytes())
 
         return load
 

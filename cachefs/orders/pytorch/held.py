@@ -13,12 +13,22 @@ _LIBRARY = re.compile(rb"\.so(\.[\d.]+)?$")  # an environment may live on the mo
 
 def held_files(pid: int) -> list[bytes]:
     """Those that it does not write to. Empty if the process is gone. Enters no mount."""
-    paths = []
+    paths = mapped_files(pid)
     with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
-            paths += line.split(None, 5)[5:]
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 if not link.lstat().st_mode & stat.S_IWUSR:
                     paths.append(os.readlink(bytes(link)))
+    return _data_files(paths)
+
+
+def mapped_files(pid: int) -> list[bytes]:
+    try:
+        lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
+    except OSError:
+        return []
+    return _data_files([path for line in lines for path in line.split(None, 5)[5:]])
+
+
+def _data_files(paths: list[bytes]) -> list[bytes]:
     return [path for path in dict.fromkeys(paths) if path[:1] == b"/" and not _LIBRARY.search(path)]

@@ -21,6 +21,13 @@ from cachefs.orders.pytorch.opens import OpenLog
 FULL_SHARE = 0.9  # of the limit
 EVICTING_SHARE = 0.5  # below it, evictions were not for want of room
 
+_TIERS = {
+    "ram": "ram_bytes",
+    "ssd": "ssd_bytes",
+    "shared": "shared_bytes",
+    "origin": "missed_bytes",
+}
+
 
 @dataclass
 class Traffic:
@@ -34,6 +41,15 @@ class Traffic:
     full_caches: int = 0
     cache_bytes_needed: int = 0
     checking_mounts: int = 0  # those without `--ttl inf`
+    # What the kernel asked for or was fed, by the tier that had it.
+    ram_bytes: int = 0
+    ssd_bytes: int = 0
+    shared_bytes: int = 0
+    missed_bytes: int = 0
+
+    @property
+    def bytes_by_tier(self) -> dict[str, int]:
+        return {tier: getattr(self, name) for tier, name in _TIERS.items()}
 
     def count(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         """Take in two of one mount's statuses."""
@@ -42,6 +58,9 @@ class Traffic:
         self.origin_opens += max(0, origin_opens)
         self.origin_wait_s += max(0, now["origin_wait_s"] - before["origin_wait_s"])
         self.origin_bytes += max(0, now["origin_bytes"] - before["origin_bytes"])
+        for tier, size in now.get("bytes_by_tier", {}).items():  # an older daemon has none
+            more = max(0, size - before["bytes_by_tier"][tier])
+            setattr(self, _TIERS[tier], getattr(self, _TIERS[tier]) + more)
         self.limit_bytes, self.checking_mounts = now["limit_bytes"], now["ttl_s"] is not None
         share = EVICTING_SHARE if now["evicted_bytes"] > before["evicted_bytes"] else FULL_SHARE
         self.full_caches |= now["used_bytes"] >= share * now["limit_bytes"]
@@ -109,6 +128,8 @@ class Mounts:
         for mount, (reply, blob) in self._ask_all(lambda each: each.exchange("opens.read")):
             places = (place_of(mount, path) for path in unpack_paths(blob))
             self._log.add(reply["pids"], reply["times"], places)
+            if "reads" in reply:
+                self._log.reads.add(mount, reply["reads"])
             if reply["lost"]:
                 self._log.note_gap(time.monotonic())
 
@@ -141,7 +162,7 @@ class Mounts:
         with contextlib.ExitStack() as unless_opened:
             session = unless_opened.enter_context(Channel(self.locator.mounts[mount].mountpoint))
             self._statuses[mount] = session.call("status")
-            session.call("opens.watch")
+            session.call("opens.watch", reads=True)
             unless_opened.pop_all()
         self._sessions[mount] = session
         self._traffic.setdefault(mount, Traffic())

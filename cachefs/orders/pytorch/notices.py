@@ -20,6 +20,13 @@ def about_files(dataset: str, files: SampleFiles) -> str | None:
     return None
 
 
+def about_parts(dataset: str, place: bytes, mounts: Mounts) -> str:
+    return (
+        f"{dataset} reads parts of {mounts.locator.path(place)}, but which part an index needs "
+        "could not be learned; they are cached, and cachefs.announce() can give their order"
+    )
+
+
 def about_stream(dataset: str) -> str:
     return f"{dataset} is an IterableDataset in which no list of files was found; {_ADVICE}"
 
@@ -40,7 +47,7 @@ def about_no_opens(dataset: str, held: bytes | None, mounts: Mounts) -> str:
     if held:
         return (
             f"{dataset} opens no files, but keeps {mounts.locator.path(held)} open or mapped; "
-            "what it reads there is cached, but there is no order of files to fetch ahead"
+            "no sample was seen to read a part of it that RAM lacked, so nothing is fetched ahead"
         )
     if traffic and traffic.opens:
         return (

@@ -7,7 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from cachefs.orders.pytorch.reads import ReadLog
+
 KEPT_S = 120.0  # a batch that takes longer than this teaches nothing
+MOST_OPENS = 500_000  # that no batch has claimed
 
 
 class Claim(NamedTuple):
@@ -20,10 +23,16 @@ class OpenLog:
         self._opens: defaultdict[int, list[tuple[float, bytes]]] = defaultdict(list)
         self._complete_since = 0.0
         self._pruned_at = 0.0
+        self._count = 0
+        self.reads = ReadLog()
 
     def add(self, threads: list[int], times: list[float], places: Iterable[bytes]) -> None:
         for thread, time, place in zip(threads, times, places, strict=True):
             self._opens[thread].append((time, place))
+        self._count += len(times)
+        if self._count > MOST_OPENS:
+            kept = sorted(time for opens in self._opens.values() for time, _ in opens)
+            self._forget(kept[len(kept) // 2] + 1e-9)
 
     def note_gap(self, until: float) -> None:
         """Opens before `until` may be missing."""
@@ -34,11 +43,15 @@ class OpenLog:
         if now - self._pruned_at < KEPT_S / 4:
             return
         self._pruned_at = now
-        self.note_gap(now - KEPT_S)
+        self._forget(now - KEPT_S)
+
+    def _forget(self, until: float) -> None:
+        self.note_gap(until)
         for thread, opens in list(self._opens.items()):
-            opens[:] = [entry for entry in opens if entry[0] >= now - KEPT_S]
+            opens[:] = [entry for entry in opens if entry[0] >= until]
             if not opens:
                 del self._opens[thread]
+        self._count = sum(map(len, self._opens.values()))
 
     def claim(self, fetch: dict[str, Any]) -> Claim:
         """The opens of a `fetch` event."""
@@ -49,6 +62,7 @@ class OpenLog:
             first, last = (bisect.bisect(log, time, key=_time) for time in (start, end))
             opens += log[first:last]
             del log[:last]
+            self._count -= last
         opens.sort(key=_time)
         places = [place for _, place in opens]
         if start < self._complete_since or not indices:

@@ -3,6 +3,7 @@
 The current epoch is announced with whatever is known. The next one waits until nothing more can
 be learned of it: at once if the guesses prove exact, else when the first epoch has been read.
 A stream has no indices: each of its workers tells of files, which become a plan as they are.
+Samples inside large files get a plan of their own, from `parts`.
 Used by the watcher's thread only; `work` is done in pieces so that events never wait long.
 """
 
@@ -12,21 +13,27 @@ import os
 import time
 import uuid
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachefs.orders.announce import PATHS_PER_MESSAGE, Announcement
 from cachefs.orders.pytorch import notices
-from cachefs.orders.pytorch.held import held_files
+from cachefs.orders.pytorch.held import held_files, mapped_files
 from cachefs.orders.pytorch.mounts import Mounts
 from cachefs.orders.pytorch.opens import OpenLog
+from cachefs.orders.pytorch.reads import Batch
 from cachefs.orders.pytorch.samples import TRIAL_SAMPLES, SampleFiles
+
+if TYPE_CHECKING:
+    from cachefs.orders.pytorch.parts.layout import Layout
+    from cachefs.orders.pytorch.parts.plans import PartPlans
 
 PATIENCE_SAMPLES = 1000  # that may open nothing before the user hears of it
 MOUNT_TRIAL_SAMPLES = 256  # that may open nothing on a mount before it is let go
 MOUNT_TRIAL_S = 30.0
 SETTLED_PER_WORK = 20_000  # indices checked in one piece of work
+LOOKS_AT_MAPS = 16  # in each epoch; a map may last only as long as a sample
 RECOVERY_PAUSE_S = 0.5
 MAX_RECOVERIES = 3  # in one epoch of one loader, so that a mount that stays dead is let be
 
@@ -70,8 +77,11 @@ class _Loader:
     held: bytes | None = None  # a file on a mount that it keeps open
     asking: bool = True  # its hook may yet find better guesses
     symlinks_checked: bool = False
+    workers: int = 1
+    parts: PartPlans | None = None  # once it has read in a large file
+    looks_at_maps: int = 0
 
-    def group_of(self, worker: int) -> str:
+    def group_of(self, worker: int | str) -> str:
         return f"{self.group}-{worker}"
 
 
@@ -80,9 +90,10 @@ class Planner:
         self._say = say
         self._loaders: dict[tuple[int, str], _Loader] = {}
         self._datasets: dict[tuple[int | None, str], SampleFiles] = {}
+        self._layouts: dict[SampleFiles, Layout] = {}
         self._by_worker: dict[int, _Loader] = {}
         self._by_dataset: dict[tuple[int, int], _Loader] = {}  # for loaders without workers
-        self._fetches: list[tuple[_Loader, dict[str, Any]]] = []
+        self._fetches: list[tuple[_Loader, int, dict[str, Any]]] = []
         self._asks: dict[int, str] = {}
         self._trials_end_at = 0.0
         self._opens_explained = False
@@ -100,6 +111,7 @@ class Planner:
         loader.files, loader.places, loader.reading = files, event["places"], True
         self._by_worker.update(dict.fromkeys(event["workers"], loader))
         self._by_dataset[pid, event["dataset_id"]] = loader
+        loader.workers, loader.looks_at_maps = len(event["workers"]) or 1, 0
         loader.streamed, trying = event["streamed"], loader.samples < MOUNT_TRIAL_SAMPLES
         self.mounts.watch_for(loader.places, event["hints"] if trying else None)
         if trying:
@@ -173,7 +185,7 @@ class Planner:
         if loader.current:
             loader.current.loaded += len(event["indices"])
         if self.mounts.mountpoint:
-            self._fetches.append((loader, event))
+            self._fetches.append((loader, pid, event))
             if not loader.samples:
                 self._note_held_file(loader, [pid, loader.pid])
         loader.samples += len(event["indices"]) or 1
@@ -203,7 +215,8 @@ class Planner:
         """Match the batches reported so far with the opens, and act on what that shows."""
         self.mounts.read_opens()
         fetches, self._fetches = self._fetches, []
-        for loader, fetch in fetches:
+        for loader, pid, fetch in fetches:
+            self._learn_parts(loader, pid, fetch)
             refuted = loader.files.guesses_refuted
             claim = self._log.claim(fetch)
             loader.opens += len(claim.places)
@@ -227,7 +240,8 @@ class Planner:
                 return False
             self._resume_at = None
             self._resume()
-        return sum(map(self._advance, self._loaders.values())) > 0
+        steps = self._advance_parts, self._advance
+        return sum(step(loader) for loader in self._loaders.values() for step in steps) > 0
 
     def recover(self) -> bool:
         """Start afresh after a daemon's failure, with which plans may have been lost.
@@ -242,6 +256,8 @@ class Planner:
             order.done = True
         for loader in self._loaders.values():
             loader.streams = dict.fromkeys(loader.streams)
+            if loader.parts:
+                loader.parts.forget()
             if loader.upcoming:
                 loader.upcoming.announce_again()
         hopeful = [order.recoveries <= MAX_RECOVERIES for order in orders]
@@ -262,6 +278,8 @@ class Planner:
             self.mounts.watch_for(loader.places)
             self.mounts.cancel(loader.group)  # whatever has survived would be a twin
             order = loader.current
+            if loader.parts:
+                self.mounts.cancel(loader.group_of("parts"))
             if order and not order.withdrawn and order.recoveries <= MAX_RECOVERIES:
                 order.announce_again()
 
@@ -273,11 +291,56 @@ class Planner:
         places = map(self.mounts.locator.place, filter(None, os.fsencode(paths).split(b"\0")))
         return list(filter(None, places))
 
-    def _note_held_file(self, loader: _Loader, pids: list[int]) -> None:
+    def _learn_parts(self, loader: _Loader, pid: int, fetch: dict[str, Any]) -> None:
+        batch = self._log.reads.claim(fetch)
+        if not (batch or loader.parts):
+            return
+        # Only now, since NumPy takes a tenth of a second to load.
+        from cachefs.orders.pytorch.parts.layout import Layout
+        from cachefs.orders.pytorch.parts.plans import PartPlans
+
+        if loader.files not in self._layouts:
+            self._layouts[loader.files] = Layout(loader.files.shared)
+        layout = self._layouts[loader.files]
+        if not loader.parts:
+            loader.parts = PartPlans(self.mounts, loader.name, loader.group_of("parts"))
+        loader.parts.note_batch(len(fetch["indices"]), loader.workers)
+        layout.observe(fetch["indices"], fetch.get("rows"), batch)
+        if batch:
+            self._note_reading(loader, layout, pid, batch)
+
+    def _note_reading(self, loader: _Loader, layout: Layout, pid: int, batch: Batch) -> None:
+        self.mounts.note_read(
+            {read.place for reads in (*batch.samples, batch.rest) for read in reads}
+        )
+        if layout.shared and loader.looks_at_maps < LOOKS_AT_MAPS:
+            loader.looks_at_maps += 1
+            for place in self._on_mounts(mapped_files(pid)):
+                layout.note_mapped(place)
+
+    def _advance_parts(self, loader: _Loader) -> bool:
+        parts, layout, order = loader.parts, self._layouts.get(loader.files), loader.current
+        if not (parts and layout and self.mounts.mountpoint):
+            return False
+        if order and order.recoveries > MAX_RECOVERIES:
+            return False
+        before = parts.announced
+        is_busy = parts.advance(layout, order, loader.upcoming)
+        self.plans += parts.announced - before
+        if parts.announced and not before and order and order.plan and order.plan.files:
+            self.mounts.cancel(loader.group)  # it names those files whole
+            for each in filter(None, [None if order.withdrawn else order, loader.upcoming]):
+                each.announce_again()
+        return is_busy
+
+    def _on_mounts(self, paths: Iterable[bytes]) -> list[bytes]:
         locator = self.mounts.locator
-        paths = (path for pid in pids for path in held_files(pid))
-        places = [locator.place(path) for path in paths if locator.mount_of(os.fsdecode(path))]
-        loader.held = next(filter(None, places), None)
+        places = (locator.place(path) for path in paths if locator.mount_of(os.fsdecode(path)))
+        return list(filter(None, places))
+
+    def _note_held_file(self, loader: _Loader, pids: list[int]) -> None:
+        places = self._on_mounts(path for pid in pids for path in held_files(pid))
+        loader.held = next(iter(places), None)
         self.mounts.note_read(filter(None, [loader.held]))
 
     def _explain(self, at_end: bool) -> None:
@@ -285,7 +348,11 @@ class Planner:
         loaders = [loader for loader in self._loaders.values() if loader.samples]
         for loader in loaders:
             files, notice = loader.files, None
-            if loader.opens and loader.streamed:
+            if files.shared:
+                parts = loader.parts
+                if parts and parts.is_shuffled and not parts.announced and loader.epochs > 2:
+                    notice = notices.about_parts(loader.dataset, min(files.shared), self.mounts)
+            elif loader.opens and loader.streamed:
                 waited = loader.samples >= MOUNT_TRIAL_SAMPLES or at_end
                 if waited and not loader.told_files:
                     notice = notices.about_stream(loader.dataset)
@@ -297,7 +364,9 @@ class Planner:
                     notice = notices.about_symlinks(loader.dataset, files, self.mounts)
             if notice:
                 self._say(notice)
-            self._opens_explained |= bool(notice or loader.opens or loader.told_files)
+            self._opens_explained |= bool(
+                notice or loader.opens or loader.told_files or files.shared
+            )
         if self._opens_explained or self.mounts.bypassed or not self.mounts.watched:
             return
         if loaders and (at_end or sum(each.samples for each in loaders) >= PATIENCE_SAMPLES):
@@ -355,6 +424,7 @@ class Planner:
 
     def _drop(self, loader: _Loader) -> None:
         loader.current = loader.upcoming = None
+        self._advance_parts(loader)
         workers, loader.streams = loader.streams, {}
         for group in [loader.group, *map(loader.group_of, workers)]:
             self.mounts.cancel(group)

@@ -17,8 +17,10 @@ from cachefs.units import format_count, format_duration, format_size
 
 KEEPS_UP_SHARE = 0.1  # of the training time; a smaller wait needs no advice
 NOTABLE_SHARE = 0.25  # of the whole that a cause is part of
+OPENS_PER_SAMPLE = 0.25  # with fewer, samples lie inside files, and opens say nothing of them
 WIDTH = 80
 
+_TIERS = {"ram": "RAM", "ssd": "SSD", "shared": "shared", "origin": "origin"}
 _LABELS = {
     "origin": "the origin",
     "decoding": "decoding (CPU)",
@@ -59,6 +61,8 @@ def summarize(findings: Findings) -> dict[str, Any]:
         "waiting_share": share,
         "waiting_s_by_cause": causes,
         "origin_bytes": traffic.origin_bytes if traffic else None,
+        "asked_bytes": sum(traffic.bytes_by_tier.values()) if traffic else None,
+        "bytes_by_tier": traffic.bytes_by_tier if traffic else None,
         "opens": traffic.opens if traffic else None,
         "origin_opens": traffic.origin_opens if traffic else None,
         "plans": findings.plans,
@@ -87,9 +91,17 @@ def render(report: dict[str, Any]) -> str:
     if watched:
         lines.append(
             f"  {format_count(report['plans'], 'plan')} announced; "
-            f"{format_size(report['origin_bytes'])} read from the origin"
+            f"{format_size(report['origin_bytes'])} read from the origin, "
+            f"{format_size(report['asked_bytes'])} asked for"
         )
-    if report["opens"]:
+    if report["asked_bytes"]:
+        shares = (
+            f"{size / report['asked_bytes']:.1%} {_TIERS[tier]}"
+            for tier, size in report["bytes_by_tier"].items()
+            if size or tier == "origin"
+        )
+        lines.append(f"  bytes served: {', '.join(shares)}")
+    if report["opens"] and report["opens"] >= report["samples"] * OPENS_PER_SAMPLE:
         lines.append(
             f"  {report['origin_opens']:,} of {format_count(report['opens'], 'open')} "
             f"waited for the origin ({report['origin_opens'] / report['opens']:.1%})"

@@ -32,7 +32,9 @@ class _Score:
 
     @property
     def useless(self) -> bool:
-        return self.samples >= TRIAL_SAMPLES and self.right < USELESS_PRECISION * self.predicted
+        # A file that each worker opens once, for whichever sample comes first, is no such case.
+        is_tried = self.samples >= TRIAL_SAMPLES and 4 * self.predicted >= self.samples
+        return is_tried and self.right < USELESS_PRECISION * self.predicted
 
     @property
     def exact(self) -> bool:
@@ -49,6 +51,7 @@ class SampleFiles:
         self._guesses, self._memory = _Score(), _Score()
         self._trial: list[tuple[int, list[bytes]]] = []  # the first samples that opened files
         self._trial_misses = 0
+        self.shared: set[bytes] = set()  # files that hold many samples: no plan names them whole
         self.refitted = False
         self.some_guess: bytes | None = None
         self.samples_seen = 0
@@ -90,7 +93,7 @@ class SampleFiles:
             return
         guessed, before = self._guessed[index], self._opened[index]
         if before is not None:
-            self._memory.add(_split(before), places)
+            self._memory.add([each for each in _split(before) if each not in self.shared], places)
         else:
             expected = [self._as_opened(each, places) for each in _split(guessed or b"")]
             if expected:
@@ -120,7 +123,7 @@ class SampleFiles:
                 if joined and joined != previous:
                     places += joined.split(b"\0")
                     previous = joined
-        return places
+        return [place for place in places if place not in self.shared] if self.shared else places
 
     def _as_opened(self, guess: bytes, opened: list[bytes]) -> bytes:
         """A right guess may name its file through a link. Finding out costs a look at the mount."""

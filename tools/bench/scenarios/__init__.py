@@ -7,6 +7,7 @@ from functools import partial
 
 from tools.bench.lab import Lab
 from tools.bench.results import Table
+from tools.bench.rows import FORMATS
 from tools.bench.scenarios import (
     capacity,
     cluster,
@@ -48,6 +49,10 @@ SCENARIOS: dict[str, Callable[[Lab], Table]] = {
     "part-seeks": parts.seeks,
     "part-epochs": parts.epochs,
     "part-frames": parts.frames,
+    "part-frames-run": parts.frames_under_run,
+    **{f"rows-{format}": partial(parts.rows, format=format) for format in FORMATS},
+    "rows-shards": partial(parts.rows, format="mmap", shards=8),
+    "rows-varied": partial(parts.rows, format="lmdb", varied=True),
     "cold-stream": parts.cold_stream,
     "object-store": parts.object_store,
     "checkpoint": writes.checkpoint,

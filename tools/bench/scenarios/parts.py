@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
+import json
 import mmap
 import os
 import random
-import shutil
+import sys
 import time
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from tools.bench import BenchError
 from tools.bench.datasets import PIECE_BYTES, LargeFile, backdate, noise, shuffled
 from tools.bench.lab import Lab
 from tools.bench.machine import MIB
-from tools.bench.media import LongVideo
+from tools.bench.media import Videos
 from tools.bench.object_store import ObjectStore
 from tools.bench.results import Row, Table
-from tools.bench.systems import CACHES, FUSEPY, NAMES, ORIGIN, RCLONE, System
+from tools.bench.rows import ROW_BYTES, Rows
+from tools.bench.scenarios.pytorch import epochs_of
+from tools.bench.systems import (
+    CACHEFS,
+    CACHES,
+    DIRECT,
+    FUSEPY,
+    NAMES,
+    ORIGIN,
+    OURS,
+    RCLONE,
+    SSD,
+    System,
+)
 from tools.slow_origin import SlowOrigin
 
 CACHE_SHARE = 0.4
-ROW_BYTES = 48_000
+STEP_S, BATCH = 0.08, 32
 
-
-@dataclass(frozen=True)
-class Videos:
-    samples: int
-    seconds: int
-
-    def write(self, root: Path) -> None:
-        LongVideo(1, self.seconds).write(root)
-        for sample in range(self.samples):
-            shutil.copy(root / "long.mp4", root / f"{sample}.mp4")
-        (root / "long.mp4").unlink()
-
-    def loader(self, root: Path) -> Callable[[int], int]:
-        import av
-
-        def load(sample: int) -> int:
-            with av.open(str(root / f"{sample}.mp4")) as video:
-                video.seek(int(random.Random(sample).uniform(0, self.seconds - 1) * av.time_base))
-                return zlib.crc32(next(video.decode(video=0)).to_ndarray().tobytes())
-
-        return load
+_FORMATS = {
+    "pread": "`.npy`, by `pread`",
+    "mmap": "`.npy`, through a map",
+    "hdf5": "HDF5, by h5py",
+    "lmdb": "LMDB",
+    "arrow": "Arrow, through a map",
+}
 
 
 def seeks(lab: Lab) -> Table:
@@ -109,6 +108,61 @@ def frames(lab: Lab) -> Table:
     return table
 
 
+def frames_under_run(lab: Lab) -> Table:
+    """One frame from each of many videos, whose order is known."""
+    media = Videos(lab.scaled(40), seconds=52)
+    origin = lab.origin(lab.in_ram(media))
+    size = sum(path.stat().st_size for path in origin.backing.iterdir())
+    table = Table(
+        f"A shuffling `DataLoader` with two workers has PyAV take one frame from each of "
+        f"{media.samples} videos of {size / media.samples / MIB:.0f} MiB, from a 2 ms origin, "
+        "through an empty cache with room for 40%. cachefs has the script under `cachefs run`."
+    )
+    traffic, seconds = _rows(table, "PyAV", at_most=1.25)
+    expected = sum(map(media.loader(origin.backing), range(media.samples)))
+    for name in lab.chosen():
+        with lab.system(name, media, origin.path, int(size * CACHE_SHARE)) as system:
+            origin.reset()
+            (epoch,) = _train(system, media, 1, batch=2)
+            if epoch["checksum"] != expected:
+                raise BenchError(f"the decoder saw other data in {system.root}")
+            seconds.add(name, epoch["epoch_s"])
+            traffic.add(name, origin.counters()["read_bytes"] / MIB)
+    return table
+
+
+def rows(lab: Lab, format: str, shards: int = 1, varied: bool = False) -> Table:
+    """A shuffling DataLoader over the rows of large files, under `cachefs run`."""
+    dataset = Rows(format, lab.scaled(2560), shards, varied)
+    origin = lab.origin(lab.in_ram(dataset), latency_s=0.008)
+    size = sum(path.stat().st_size for path in origin.backing.iterdir())
+    files = "one file" if shards == 1 else f"{shards} files"
+    table = Table(
+        f"A shuffling `DataLoader` reads {dataset.samples:,} rows of "
+        f"{'24 to 72' if varied else 48} kB from {files} "
+        f"({_FORMATS[format]}) on an 8 ms origin, cache 40%. Two workers feed a step of "
+        f"{STEP_S * 1e3:.0f} ms with batches of {BATCH}. RAM is emptied before each epoch. cachefs "
+        "has the script under `cachefs run`. The origin, which has no state, runs only one epoch."
+    )
+    seconds = [table.row(f"{nth} epoch, s", SSD) for nth in ("First", "Second")]
+    seconds.append(table.row("Third epoch, s", SSD, at_most=(1.15,)))
+    share = table.row("Its origin traffic, as a share of the data", at_most=(0.75,))
+    most = table.row("Origin traffic in the worst epoch, MiB", ORIGIN, at_most=(1.25,))
+    for name in lab.chosen((ORIGIN, SSD, RCLONE, DIRECT)):
+        with lab.system(name, dataset, origin.path, int(size * CACHE_SHARE)) as system:
+            times: list[float] = []
+            fetched: list[int] = []
+            origin.reset()
+            for epoch in _train(system, dataset, 1 if name == ORIGIN else len(seconds), BATCH):
+                times.append(epoch["epoch_s"])
+                fetched.append(origin.counters()["read_bytes"] - sum(fetched))
+        for row, epoch_s in zip(seconds, times * len(seconds), strict=False):
+            row.add(name, epoch_s)
+        share.add(name, fetched[-1] / size)
+        most.add(name, max(fetched) / MIB)
+    return table
+
+
 def cold_stream(lab: Lab) -> Table:
     """A file that is not cached yet, read straight through."""
     dataset = LargeFile(lab.scaled(512))
@@ -149,6 +203,16 @@ def object_store(lab: Lab) -> Table:
                 system.announce([dataset.name])
                 warmed.add(name, store.requests - before)
     return table
+
+
+def _train(
+    system: System, data: Rows | Videos, epochs: int, batch: int
+) -> Iterator[dict[str, float]]:
+    under_run = [*getattr(system, "command", CACHEFS), "run", "--quiet", "--"] * (
+        system.name in OURS
+    )
+    script = [*under_run, sys.executable, "-m", "tools.bench.parts_script"]
+    return epochs_of(system, script, epochs, STEP_S, batch, json.dumps(asdict(data)))
 
 
 def _rows(table: Table, how: str, at_most: float) -> tuple[Row, Row]:

@@ -55,7 +55,9 @@ def plain_steps(lab: Lab, ranks: int = 1, seed: int | None = None) -> Table:
         with lab.system(name, dataset, origin.path, cache_bytes(dataset)) as system:
             system.announce(dataset.paths(range(dataset.count)))
             launcher = _launcher(ranks, sys.executable if name == SSD else python)
-            for times in _epochs(system, launcher, 3, *[seed] * (seed is not None)):
+            for times in epochs_of(
+                system, [*launcher, str(SCRIPT)], 3, *[seed] * (seed is not None)
+            ):
                 seconds.append(times["epoch_s"])
                 if isinstance(system, Cachefs):
                     waits.append(system.status()["opens_by_tier"]["origin"])
@@ -84,7 +86,7 @@ def script(lab: Lab, ranks: int) -> Table:
     for name, under_run in runs + [(name, True) for name in lab.chosen(ENGINES)]:
         with lab.system(name, dataset, origin.path, cache_bytes(dataset)) as system:
             command = [*CACHEFS, "run", "--quiet", "--"] * under_run + _launcher(ranks)
-            *_, times = _epochs(system, command, 1 if name == ORIGIN else 2)
+            *_, times = epochs_of(system, [*command, str(SCRIPT)], 1 if name == ORIGIN else 2)
         rows = [(hooked, hooked_first)] if under_run else [(plain, plain_first)]
         for epoch, first_step in rows + [(hooked, hooked_first)] * (name == SSD):
             epoch.add(name, times["epoch_s"])
@@ -109,14 +111,14 @@ def _launcher(ranks: int, python: str = sys.executable) -> list[str]:
     return [*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
-def _epochs(
-    system: System, launcher: Sequence[str], *arguments: object
+def epochs_of(
+    system: System, script: Sequence[str], *arguments: object
 ) -> Iterator[dict[str, float]]:
     """The times of each, while the script waits to start the next."""
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(
-            [*launcher, str(SCRIPT), str(system.root), *map(str, arguments)],
+            [*script, str(system.root), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -3,8 +3,10 @@
 The `fetch` event holds `threads` (ids as the mount sees them), `start`, `end`, `indices`, and
 `stamps`: when work on each index began, or nothing if the dataset took them all at once. The mount
 knows when each file was opened and by whom, so together they tell which files make which sample,
-whatever library opens them. `cpu` and `queued` are the nanoseconds that the thread ran and waited
-for a core, `process_cpu` those of all the process's threads.
+whatever library opens them. Its reads likewise tell a sample's place in a large file: for that,
+`taken` is when the last sample was done and collating began, and `rows` has the indices in the
+dataset under a `Subset`, if there is one. `cpu` and `queued` are the nanoseconds that the thread
+ran and waited for a core, `process_cpu` those of all the process's threads.
 """
 
 from __future__ import annotations
@@ -19,6 +21,8 @@ from .peek import as_indices
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
+_PLAIN_MODULES = ("builtins", "numpy", "torch")  # looking into these runs none of the script's code
+
 _mount_thread_ids: dict[int, int] = {}
 
 
@@ -29,6 +33,7 @@ class Fetch:
         self._thread = _thread_id()
         self._dataset_id = id(fetcher.dataset)
         self._indices = as_indices(index) or []
+        self._rows = _rows(fetcher.dataset, self._indices)
         self._stamps: list[int] = []
         self.index = index
         if type(index) is list and fetcher.auto_collation and _takes_in_turn(fetcher.dataset):
@@ -40,12 +45,15 @@ class Fetch:
         cpu, queued, process_cpu = (
             after - before for before, after in zip(self._start[1:], end[1:])
         )
+        is_whole = len(self._stamps) == len(self._indices) + 1
         link.send(
             "fetch",
             threads=[self._thread, *_helper_threads(self._thread)],
             dataset_id=self._dataset_id,
             indices=self._indices,
-            stamps=self._stamps,
+            rows=self._rows,
+            stamps=self._stamps[:-1] if is_whole else [],
+            taken=self._stamps[-1] if is_whole else None,
             start=self._start[0],
             end=end[0],
             cpu=cpu,
@@ -55,7 +63,7 @@ class Fetch:
 
 
 class _StampingList(list):
-    """Notes the time as each item is taken. Only PyTorch's own code gets to see one."""
+    """Notes the time as each item is taken, and at the end. Only PyTorch's code sees one."""
 
     def __init__(self, items: list[Any], stamps: list[int]) -> None:
         super().__init__(items)
@@ -65,6 +73,18 @@ class _StampingList(list):
         for item in super().__iter__():
             self._stamps.append(time.monotonic_ns())
             yield item
+        self._stamps.append(time.monotonic_ns())
+
+
+def _rows(dataset: Any, indices: list[int]) -> list[int] | None:
+    subset, rows = sys.modules["torch.utils.data.dataset"].Subset, None
+    while type(dataset) is subset and type(dataset.indices).__module__ in _PLAIN_MODULES:
+        try:
+            rows = [int(dataset.indices[index]) for index in rows or indices]
+        except (LookupError, TypeError, ValueError):  # for the script to meet, or no numbers
+            return None
+        dataset = dataset.dataset
+    return rows
 
 
 def _takes_in_turn(dataset: Any) -> bool:
