@@ -1,9 +1,12 @@
 import contextlib
 import itertools
+import os
 
 import pytest
 
+from tests import harness
 from tests.harness import ENGINES, Mount
+from tests.preloaded import Preloaded
 from tools.slow_origin import SlowOrigin
 
 # Where to find the tests that need no mount and no root, bar those that ask for one by a fixture.
@@ -14,6 +17,8 @@ QUICK = (
     "state/test_tables.py", "store/test_compact.py", "store/test_metadata.py",
     "store/test_record.py", "store/test_segments.py", "tree/",
 )  # fmt: skip
+# These test how the command starts and what it inherits, so each run of it is a new interpreter.
+NOT_PRELOADED = "cli/", "lifecycle/", "native/", "redis_tier/", "tools/"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,9 +29,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def preloaded(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache-home")
+    with contextlib.closing(Preloaded()) as interpreter:
+        yield interpreter
+
+
 @pytest.fixture(autouse=True)
-def _private_cache_home(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache-home"))
+def _start_commands_cheaply(request, preloaded, monkeypatch):
+    if not request.node.nodeid.removeprefix("tests/").startswith(NOT_PRELOADED):
+        monkeypatch.setattr(harness, "preloaded", preloaded)
 
 
 @pytest.fixture(params=ENGINES)

@@ -18,16 +18,22 @@ ENGINES = ["direct", "fusepy"]
 COMMAND = [sys.executable, "-m", "cachefs"]
 STUCK_AFTER_S = 100  # before pytest's own timeout, whose signal cannot free a stuck request
 
+preloaded = None  # set by tests/conftest.py for the tests that may use it
+
 
 def cachefs(*arguments, check=True, timeout=60, command=COMMAND, **options):
-    result = subprocess.run(
-        [*command, *map(os.fspath, arguments)],
-        capture_output=True,
-        text=True,
-        errors="surrogateescape",
-        timeout=timeout,
-        **options,
-    )
+    is_plain = command is COMMAND and options.keys() <= {"input"} and "run" not in arguments
+    if is_plain and preloaded and preloaded.is_current():
+        result = preloaded.run(arguments, timeout, **options)
+    else:
+        result = subprocess.run(
+            [*command, *map(os.fspath, arguments)],
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=timeout,
+            **options,
+        )
     assert "Traceback" not in result.stderr, result.stderr
     assert not check or result.returncode == 0, result.stderr
     return result
