@@ -86,7 +86,8 @@ class Site(sites.Site):
     def fetching_at_most(self, size):
         before = self.origin_bytes()
         yield
-        assert self.origin_bytes() - before <= size
+        fetched = self.origin_bytes() - before
+        assert fetched <= size, f"{fetched} bytes were read from the origin"
 
 
 class Child:
