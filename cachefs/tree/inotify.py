@@ -150,6 +150,8 @@ class Inotify:
         suspects = {entry} if node else set()
         if not node and (folder, name) in self._locks:  # it is about to become known
             suspects.add(self._editor.ensure_entry(folder, name))
+        if mask & _ARRIVED and node:
+            self._versions.note_upset()
         if mask & _NAMES and tables.entry_node[folder]:
             suspects.add(folder)
             self._listings.forget(tables.path(folder))

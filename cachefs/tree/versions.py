@@ -89,6 +89,7 @@ class Versions:
         self.truncated_until: dict[int, float] = {}
         self.ghosts: set[int] = set()  # entries that the origin still showed after they had gone
         self._vouched: set[int] = set()  # their ctime has moved, but surely not their bytes
+        self._upset_at = time.monotonic()
         self.rewritten: set[int] = set()  # retired and open, and the origin has other bytes now
         # By node: the stamp of what is being compared, unless it was set aside again since.
         self._proving: dict[int, int] = {}
@@ -246,7 +247,9 @@ class Versions:
         """inotify has reported a change of attributes, and would have reported a write."""
         tables = self._tables
         node = tables.entry_node[entry]
-        is_watched = tables.checked_at[entry] and not tables.has(node, UNSURE | RACY)
+        # A `chmod` of a folder leaves all below it unsure, which says nothing of their bytes.
+        heard_since = self._upset_at if tables.has(node, UNSURE) else 0
+        is_watched = tables.checked_at[entry] > heard_since and not tables.has(node, RACY)
         # A write through another link is reported to that link's folder alone.
         is_only_name = stat.S_ISREG(tables.modes[node]) and tables.attrs(node).nlink == 1
         if self._origin.traits.is_local and is_watched and is_only_name:
@@ -255,7 +258,12 @@ class Versions:
     def is_vouched_for(self, node: int) -> bool:
         return node in self._vouched
 
+    def note_upset(self) -> None:
+        """Events were lost, or a known name was taken: an unsure file may now be any other."""
+        self._upset_at = time.monotonic()
+
     def vouch_for_nothing(self) -> None:
+        self.note_upset()
         self._vouched.clear()
 
     @locked

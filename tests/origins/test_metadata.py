@@ -59,6 +59,9 @@ def test_the_check_after_a_chmod_runs_ahead_of_a_reader_who_follows_the_plan(sit
 @on("local")
 def test_chmod_r_on_a_local_disk_costs_no_read(site, dataset):
     with site.fetching_at_most(0):
+        # In a large dataset, the mount hears of the top folder long before the files' turn comes.
+        run("chmod", "g+w", site.data / "set")
+        site.soon(lambda: bool(os.stat(site.fast / "set").st_mode & 0o020))
         CHANGES["chmod"](site.data / "set")
         site.soon(lambda: all(os.stat(site.fast / name).st_mode & 0o020 for name in dataset))
         assert {name: site.read_from_daemon(name) for name in dataset} == dataset
