@@ -97,11 +97,11 @@ class Mount:
     `expect_faults` is set. A mount that is still there after STUCK_AFTER_S is aborted.
     """
 
-    def __init__(self, origin, path, cache, *options, command=COMMAND):
+    def __init__(self, origin, path, cache, *options, command=COMMAND, stuck_after_s=STUCK_AFTER_S):
         self.origin, self.path, self.cache = Path(origin), Path(path), Path(cache)
         self.options, self.command = options, command
         self.expect_faults = False
-        self.stuck_after_s = STUCK_AFTER_S
+        self.stuck_after_s = stuck_after_s
         self.pids = []
         self._watchdog = None
 

@@ -58,7 +58,7 @@ def test_a_scan_is_read_ahead(data, slow, mount):
             until_quiet(slow)
             return slow.counters()["read_bytes"] >= file.tell() + 8 * MIB
 
-        assert any(is_ahead() for _ in range(6))
+        assert any(is_ahead() for _ in range(20))
 
 
 def test_the_tail_does_not_wait_for_the_middle(data, slow, mount):

@@ -80,10 +80,12 @@ def test_damage_while_unmounted(data, files, mount, victims):
         fast.unmount()
         for path in fast.cache.glob(victims):
             damage(path)
-        fast.mount()
+        # A flip in the checkpoint's key hides it, as if the file had been deleted.
+        starts_empty = not fast.mount().status()["cached_files"]
         assert_reads(fast, files)
         assert sorted(os.listdir(fast.path)) == sorted(os.listdir(data))
-        assert damage is deleted or fast.status()["errors"]["checksum"] > 0
+        is_hidden = damage is deleted or (damage is flipped and starts_empty)
+        assert is_hidden or fast.status()["errors"]["checksum"] > 0
     assert origin_bytes_for(fast.remount(), files) == 0
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.capacity.loads import fetched
 from tests.harness import COMMAND, backdate
-from tools.bench import CHECKOUT
+from tools import CHECKOUT
 from tools.bench.media import Videos
 from tools.bench.rows import FORMATS, Rows
 

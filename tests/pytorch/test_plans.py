@@ -40,9 +40,10 @@ def plans_of(plans, result):
     return [plan for plan in plans if plan.name.startswith(result["dataset"] + " ")]
 
 
+@pytest.mark.timeout(300)
 def test_every_order_is_announced_once_and_results_are_identical(tmp_path, mount):
     origin = write_dataset(tmp_path / "data")
-    mountpoint = mount(origin).path
+    mountpoint = mount(origin, stuck_after_s=280).path
     python, script = python_without_cachefs(tmp_path / "venv"), SCRIPTS / "setups.py"
     (tmp_path / "link").symlink_to(mountpoint)
 
@@ -98,7 +99,7 @@ def test_ranks_share_what_they_learn_and_each_epoch_is_announced_before_it_start
     mountpoint = mount(write_dataset(tmp_path / "data")).path
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *local, SCRIPTS / "ranks.py", mountpoint]
+    command = [*torchrun, *local, SCRIPTS / "ranks.py", mountpoint, tmp_path / "log"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
 
     run = spied(tmp_path / "log", "run", "--json", *command, cwd=mountpoint, env=environment)

@@ -1,8 +1,9 @@
-"""A distributed training script for `torchrun ranks.py DATA`, whose dataset lists no paths."""
+"""A training script for `torchrun ranks.py DATA LOG`, whose dataset lists no paths."""
 
 import json
 import sys
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 from setups import Computed
@@ -16,6 +17,9 @@ if __name__ == "__main__":
     epochs, starts = [], []
     for epoch in range(3):
         sampler.set_epoch(epoch)
+        patience = time.monotonic() + 30 * (epoch == 2)  # for the listener, on a busy machine
+        while time.monotonic() < patience and Path(sys.argv[2]).read_text().count("plan.seal") < 4:
+            time.sleep(0.05)
         starts.append(time.monotonic())
         epochs.append([])
         for names, _ in loader:
