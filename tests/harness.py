@@ -133,7 +133,9 @@ class Mount:
         return self
 
     def unmount(self):
+        """The daemon lasts while another test's namespace has a copy of the mount."""
         cachefs("unmount", self.path)
+        eventually(lambda: not any(map(is_running, self.pids[:1])), 60)
 
     def remount(self, *options):
         self.unmount()

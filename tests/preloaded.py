@@ -26,10 +26,9 @@ class Preloaded:
     def __init__(self):
         self.environment = _environment()
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        command = [sys.executable, "-m", __name__, "cachefs"]  # `unmount` knows a daemon by that
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__], stdin=theirs, cwd=CHECKOUT
-            )
+            self._process = subprocess.Popen(command, stdin=theirs, cwd=CHECKOUT)
 
     def close(self):
         self._requests.close()
