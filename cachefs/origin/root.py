@@ -37,8 +37,12 @@ class Root:
 
     @property
     def hides_swaps(self) -> bool:
-        """A folder that takes its place may take its inode number too, which `follow` misses."""
-        return not self.traits.has_stable_inodes and self.server_inodes_until < math.inf
+        """A folder that takes its place may take its inode number too, which `follow` misses.
+
+        An SMB server gives a deleted folder's number to the next, and has no generations.
+        """
+        is_renumbered = not self.traits.has_stable_inodes and self.server_inodes_until < math.inf
+        return is_renumbered or self.traits.is_smb
 
     def follow_when_due(self) -> None:
         if time.monotonic() - self._followed_at > _FOLLOW_S:
