@@ -25,6 +25,7 @@ _EVEN_STEPS_TO_LOCK, _UNEVEN_STEPS_TO_LOCK = 2, 6
 _OPENS_TO_SUPERSEDE = 8  # dropping a plan cannot be undone, so it takes more proof than a lock
 _REOPEN_POSITIONS = 4  # some decoders open a file twice
 _PATIENCE_OPENS = 64  # a thread that fits no plan for this long is only sampled
+_OPENS_TO_JOIN = 64
 _READER_TIMEOUT_S = 2.0
 _DORMANT_AFTER_S = 3600.0
 _BETWEEN_EPOCHS_S = 600.0
@@ -193,7 +194,10 @@ class Follower:
             if plan.state == WAITING:
                 earlier = self.predecessors(plan)
                 ends = (delays.get(other, 0) + other.remaining for other in earlier)
-                delays[plan] = max(running, max(ends, default=0))
+                # A reader that has only now told its order, such as a worker, starts beside them.
+                is_new = self._opens - plan.opens_at_activity < _OPENS_TO_JOIN
+                joins = is_new and plan.group is not None and not earlier
+                delays[plan] = 0 if joins else max(running, max(ends, default=0))
         return delays
 
     def predecessors(self, plan: Plan) -> list[Plan]:

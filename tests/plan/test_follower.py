@@ -212,6 +212,16 @@ def test_an_unread_plan_sleeps_although_another_job_keeps_to_its_own(stage):
     assert abandoned.state == DORMANT
 
 
+def test_a_worker_that_tells_its_order_late_does_not_wait_for_the_others_to_finish(stage):
+    order = shuffled(1000, 0)
+    stage.plan(order[::2], "first worker")
+    stage.play(order[:10:2])
+    late = stage.plan(order[1::2], "second worker")
+    assert stage.follower.delays()[late] == 0
+    stage.play(order[10:200:2])  # it did not start after all
+    assert stage.follower.delays()[late] == 400
+
+
 def test_a_validation_list_stays_awake_through_the_epoch_before_it(stage):
     validation = stage.plan(shuffled(300, 0, first=10_000))
     stage.plan(shuffled(5000, 0))
