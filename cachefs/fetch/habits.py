@@ -102,7 +102,9 @@ class Habits:
                 self._go_on(visit, reads, now)
             elif visit.seen_at < now and not tables.open_count(node):
                 del visits[node]
-                if visit.head_bytes:  # else the page cache has hidden what was read
+                # Where the reader is known to begin at the head, the page cache has hidden that.
+                known = self._habits.get(visit.kind)
+                if visit.head_bytes or (visit.runs and not (known and known.head_bytes)):
                     self._learn(visit, visit.habit())
             elif now - visit.seen_at > _STALE_S:
                 del visits[node]

@@ -19,6 +19,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
+
 from cachefs.cache.blocks import BlockCache
 from cachefs.cache.space import Space
 from cachefs.cache.usage import Usage
@@ -114,8 +116,12 @@ class LookAhead:
                 return False
             positions = plan.unseen(start, stop)
             entries = plan.files[positions]
-        stored = tables.how_stored(tables.nodes_of(entries))
+        nodes = tables.nodes_of(entries)
+        stored = tables.how_stored(nodes)
         due = stored != Stored.WHOLE
+        if plan.parts:  # a part of a small file has yet to be made the whole of it
+            is_small = np.asarray(tables.sizes)[nodes] <= tables.block_bytes
+            due |= is_small & ~plan.are_whole(positions)
         if self._ttl_s > LEAST_TTL_S:
             due |= tables.fresh_s(entries) <= 0
         batch = prefetcher.batch_files if prefetcher.pace.has_arm else _BATCH_FILES
