@@ -44,7 +44,8 @@ class Job:
             stamps = stamps if self.is_stamped else []
             fetch = {"threads": [7], "indices": indices, "stamps": stamps, "start": start}
             under = None if self.subset is None else self.subset[indices].tolist()
-            self.layout.observe(indices, under, self.log.claim({**fetch, "end": self.tick()}))
+            batch = self.log.claim({**fetch, "end": self.tick()})
+            self.layout.observe(indices, under, batch, epoch=seed)
         self.layout.fit(is_last_chance=True)
         return self
 
@@ -138,6 +139,23 @@ def test_an_index_that_reads_anywhere_gets_nothing():
     job = Job(scattered(0)).epoch(10)
     job.samples = scattered(1)
     assert job.epoch(11).outcome()[1] < 0.01
+
+
+@pytest.mark.parametrize("is_stamped", [False, True])
+def test_a_video_that_one_sample_reads_in_every_epoch_is_its_own(is_stamped):
+    clips = [
+        [(f"{index}.mp4", 0, 8000), (f"{index}.mp4", 10**7, 10**7 + 1)] for index in range(COUNT)
+    ]
+    job = Job(clips[:50] + [[]] * (COUNT - 50), is_stamped=is_stamped)
+    for epoch in range(5):
+        job.epoch(epoch)
+    assert not job.layout.shared
+
+
+def test_what_is_kept_of_whole_batches_is_bounded(monkeypatch):
+    monkeypatch.setattr("cachefs.orders.pytorch.parts.layout._MOST_RUNS", 100)
+    job = Job([parts * (index % BATCH == 0) for index, parts in enumerate(rows())], False, False)
+    assert len(job.epoch(0).layout._batch_rows) < 100 + BATCH
 
 
 def test_files_that_are_read_whole_are_left_to_plans_of_files():

@@ -80,6 +80,8 @@ class _Loader:
     workers: int = 1
     parts: PartPlans | None = None  # once it has read in a large file
     looks_at_maps: int = 0
+    shared_files: int = 0  # known when its plans of whole files were last renewed
+    renewed_at_samples: int = 0
 
     def group_of(self, worker: int | str) -> str:
         return f"{self.group}-{worker}"
@@ -305,7 +307,9 @@ class Planner:
         if not loader.parts:
             loader.parts = PartPlans(self.mounts, loader.name, loader.group_of("parts"))
         loader.parts.note_batch(len(fetch["indices"]), loader.workers)
-        layout.observe(fetch["indices"], fetch.get("rows"), batch)
+        layout.observe(fetch["indices"], fetch.get("rows"), batch, loader.epochs)
+        if loader.current:
+            loader.parts.audit.note(layout, fetch["indices"], batch, not loader.current.epoch)
         if batch:
             self._note_reading(loader, layout, pid, batch)
 
@@ -327,11 +331,22 @@ class Planner:
         before = parts.announced
         is_busy = parts.advance(layout, order, loader.upcoming)
         self.plans += parts.announced - before
-        if parts.announced and not before and order and order.plan and order.plan.files:
-            self.mounts.cancel(loader.group)  # it names those files whole
+        self._leave_out_shared_files(loader)
+        return is_busy
+
+    def _leave_out_shared_files(self, loader: _Loader) -> None:
+        """A plan that names a shard whole has all of it fetched, for each of its samples.
+
+        Shards come to light one by one, so the pauses between renewals double.
+        """
+        order, shared = loader.current, len(loader.files.shared)
+        if shared == loader.shared_files or loader.samples < 2 * loader.renewed_at_samples:
+            return
+        loader.shared_files, loader.renewed_at_samples = shared, loader.samples
+        if order and order.plan and order.plan.files:
+            self.mounts.cancel(loader.group)
             for each in filter(None, [None if order.withdrawn else order, loader.upcoming]):
                 each.announce_again()
-        return is_busy
 
     def _on_mounts(self, paths: Iterable[bytes]) -> list[bytes]:
         locator = self.mounts.locator
@@ -350,7 +365,8 @@ class Planner:
             files, notice = loader.files, None
             if files.shared:
                 parts = loader.parts
-                if parts and parts.is_shuffled and not parts.announced and loader.epochs > 2:
+                is_unplanned = parts and (not parts.announced or parts.audit.is_wasteful)
+                if parts and parts.is_shuffled and is_unplanned and loader.epochs > 2:
                     notice = notices.about_parts(loader.dataset, min(files.shared), self.mounts)
             elif loader.opens and loader.streamed:
                 waited = loader.samples >= MOUNT_TRIAL_SAMPLES or at_end

@@ -11,6 +11,7 @@ ran and waited for a core, `process_cpu` those of all the process's threads.
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 import time
@@ -80,8 +81,8 @@ def _rows(dataset: Any, indices: list[int]) -> list[int] | None:
     subset, rows = sys.modules["torch.utils.data.dataset"].Subset, None
     while type(dataset) is subset and type(dataset.indices).__module__ in _PLAIN_MODULES:
         try:
-            rows = [int(dataset.indices[index]) for index in rows or indices]
-        except (LookupError, TypeError, ValueError):  # for the script to meet, or no numbers
+            rows = [operator.index(dataset.indices[index]) for index in rows or indices]
+        except (LookupError, TypeError):  # for the script to meet, or no numbers
             return None
         dataset = dataset.dataset
     return rows

@@ -10,12 +10,12 @@ from __future__ import annotations
 import re
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from cachefs.orders.pytorch.parts.tracks import Track, find_tracks
+from cachefs.orders.pytorch.parts.tracks import LEAST_POINTS, Track, find_tracks
 from cachefs.orders.pytorch.reads import PAGE_BYTES, Batch, Read
 from cachefs.orders.pytorch.samples import MAX_INDEX, TRIAL_SAMPLES
 
@@ -36,7 +36,8 @@ class _File:
     number: int
     place: bytes
     size: int
-    samples: int = 0
+    epoch: int = 0
+    readers: set[int] = field(default_factory=set)  # of parts, in that epoch, until it is shared
 
     @property
     def family(self) -> bytes:
@@ -62,7 +63,9 @@ class Layout:
         self._files: dict[bytes, _File] = {}
         self._mapped: set[bytes] = set()  # families
         self._runs = array("I")
-        self._batches: list[array[int]] = []  # their rows, for the runs that are of a whole batch
+        # For the runs that are of a whole batch: its number and each of its rows, as rising keys.
+        self._batch_rows = array("q")
+        self._batch_count = 0
         self._row_of = np.zeros(0, np.int32)  # by index, if they differ; -1: not seen yet
         self._row_count = 0
         self._on_trial: dict[int, list[list[int]]] = {}  # by row
@@ -76,7 +79,13 @@ class Layout:
     def note_mapped(self, place: bytes) -> None:
         self._mapped.add(_NUMBERS.sub(b"", place))
 
-    def observe(self, indices: list[int], rows: list[int] | None, batch: Batch | None) -> None:
+    def number_of(self, place: bytes) -> int:
+        """Its place in `places`, or -1."""
+        return self._files[place].number if place in self._files else -1
+
+    def observe(
+        self, indices: list[int], rows: list[int] | None, batch: Batch | None, epoch: int
+    ) -> None:
         if not indices:
             return
         if rows and 0 <= min(indices) <= max(indices) < MAX_INDEX and max(rows) < _MOST_ROWS:
@@ -85,14 +94,16 @@ class Layout:
                 self._row_of = np.pad(self._row_of, (0, more), constant_values=-1)
             self._row_of[indices] = rows
         rows = rows or indices
-        if not batch or not 0 <= min(rows) <= max(rows) < _MOST_ROWS or self._count >= _MOST_RUNS:
+        is_full = max(self._count, len(self._batch_rows)) >= _MOST_RUNS
+        if not batch or is_full or not 0 <= min(rows) <= max(rows) < _MOST_ROWS:
             return
         self._row_count = max(self._row_count, max(rows) + 1)
         for row, reads in zip(rows, batch.samples, strict=False):
-            if runs := self._log(row, reads, 0, 1):
+            if runs := self._log(row, reads, 0, 1, epoch):
                 self._try(row, runs)
-        if self._log(len(self._batches), batch.rest, _OF_BATCH, len(rows)):
-            self._batches.append(array("I", rows))
+        if self._log(self._batch_count, batch.rest, _OF_BATCH, len(rows), epoch):
+            self._batch_rows.extend(self._batch_count << 32 | row for row in sorted(rows))
+            self._batch_count += 1
 
     def fit(self, is_last_chance: bool = False) -> None:
         """Take in what was observed, if that is much more than last time."""
@@ -111,11 +122,11 @@ class Layout:
         families = defaultdict(list)
         for file in files:
             families[file.family].append(file)
-        self._tracks = []
+        self._tracks, runs_of = [], _by_file(runs)
         for family, members in families.items():
-            if any(file.place in self.shared for file in members):
-                theirs = runs[np.isin(runs["file"], [file.number for file in members])]
-                self._fit_family(members, theirs, family in self._mapped)
+            theirs = [runs_of[file.number] for file in members if file.number in runs_of]
+            if sum(map(len, theirs)) >= LEAST_POINTS:
+                self._fit_family(members, runs[np.concatenate(theirs)], family in self._mapped)
         self._reaches = np.array([(t.first, t.last + 1) for _, t in self._tracks], int).reshape(
             -1, 2
         )
@@ -131,9 +142,10 @@ class Layout:
         order = order[np.argsort(rows[order])]
         rows = rows[order].astype(np.int64)
         found = [np.zeros((4, 0), np.int64)]
-        cuts = np.searchsorted(rows, self._reaches).tolist()
-        for (file, track), (first, last) in zip(self._tracks, cuts, strict=True):
-            if first < last and (track.is_exact or not exact_only):
+        cuts = np.searchsorted(rows, self._reaches)
+        for place in np.flatnonzero(cuts[:, 0] < cuts[:, 1]).tolist():
+            (file, track), (first, last) = self._tracks[place], cuts[place]
+            if track.is_exact or not exact_only:
                 is_known, starts, stops = track.spans(rows[first:last])
                 samples, files = order[first:last][is_known], np.full(len(starts), file)
                 found.append(np.array([samples, files, starts.round(), stops.round()], np.int64))
@@ -153,7 +165,9 @@ class Layout:
         repeats = self._repeats
         return len(repeats) >= TRIAL_SAMPLES and sum(repeats) >= _REPEATED_SHARE * len(repeats)
 
-    def _log(self, row: int, reads: list[Read], flags: int, samples: int) -> list[list[int]]:
+    def _log(
+        self, row: int, reads: list[Read], flags: int, samples: int, epoch: int
+    ) -> list[list[int]]:
         """Returns the runs that were worth it: not those in files that were read all over."""
         by_file: defaultdict[bytes, list[Read]] = defaultdict(list)
         for read in reads:
@@ -170,9 +184,9 @@ class Layout:
                 self._files[place] = _File(len(self.places), place, size)
                 self.places.append(place)
             file = self._files[place]
-            file.size, file.samples = size, file.samples + 1
-            if file.samples >= _SAMPLES_TO_SHARE:
-                self.shared.add(place)
+            file.size = size
+            if place not in self.shared:
+                self._count_reader(file, row, epoch)
             ends: dict[int, list[int]] = {}
             for read in its:
                 if not (run := ends.pop(read.start, None)):
@@ -182,6 +196,14 @@ class Layout:
         for run in runs:
             self._runs.extend(run)
         return runs
+
+    def _count_reader(self, file: _File, row: int, epoch: int) -> None:
+        """A video that one sample reads again and again is that sample's own file."""
+        if file.epoch != epoch:
+            file.epoch, file.readers = epoch, set()
+        file.readers.add(row)
+        if len(file.readers) >= _SAMPLES_TO_SHARE:
+            self.shared.add(file.place)
 
     def _try(self, row: int, runs: list[list[int]]) -> None:
         """Whether it read what it did before. Once that is fetched ahead, it no longer shows."""
@@ -202,25 +224,27 @@ class Layout:
         of_batch = np.flatnonzero(runs["flags"] & _OF_BATCH)
         if len(of_batch):
             rows[of_batch] = self._likeliest_rows(files, runs[of_batch], pages[of_batch])
-        order = np.argsort(runs["file"], kind="stable")
-        numbers, firsts = np.unique(runs["file"][order], return_index=True)
-        for number, its in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False):
+        for number, its in _by_file(runs).items():
             tracks = find_tracks(rows[its], pages[its], runs["stop"][its] - pages[its], is_mapped)
             self._tracks += [(number, track) for track in tracks]
 
-    def _likeliest_rows(self, files: list[_File], runs: np.ndarray, pages: np.ndarray) -> list[int]:
+    def _likeliest_rows(
+        self, files: list[_File], runs: np.ndarray, pages: np.ndarray
+    ) -> np.ndarray:
         """Of each run's batch, the row that would lie nearest if all were spread over these files.
 
         Rows of one batch lie far apart, and tracks pass over the wrong guesses.
         """
-        before, total = np.zeros(len(self.places)), 0
+        before, total = np.empty(len(self.places)), 0
         for file in sorted(files, key=lambda file: _natural(file.place)):
             before[file.number], total = total, total + file.size
         expected = (before[runs["file"]] + pages * PAGE_BYTES) / total * self._row_count
-        batches = (np.frombuffer(self._batches[number], "I") for number in runs["row"].tolist())
-        return [
-            rows[np.abs(rows - at).argmin()] for rows, at in zip(batches, expected, strict=True)
-        ]
+        keys = np.frombuffer(self._batch_rows, np.int64)
+        wanted = runs["row"].astype(np.int64) << 32 | expected.astype(np.int64)
+        after = np.searchsorted(keys, wanted)
+        # A key of another batch is further away than any row.
+        below, above = keys.take(after - 1, mode="clip"), keys.take(after, mode="clip")
+        return np.where(abs(wanted - below) <= abs(above - wanted), below, above) & 0xFFFFFFFF
 
     def _recall(self, samples: np.ndarray, rows: np.ndarray, tracked: np.ndarray) -> np.ndarray:
         """What they read before, in files where no track places them."""
@@ -234,6 +258,13 @@ class Layout:
         found = np.array([samples, runs["file"], runs["start"], runs["stop"]], np.int64)
         found[2:] *= PAGE_BYTES
         return found[:, ~np.isin(found[0] << 16 | found[1], tracked[0] << 16 | tracked[1])]
+
+
+def _by_file(runs: np.ndarray) -> dict[int, np.ndarray]:
+    """The places of each file's runs."""
+    order = np.argsort(runs["file"], kind="stable")
+    numbers, firsts = np.unique(runs["file"][order], return_index=True)
+    return dict(zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False))
 
 
 def _pieces(reads: list[Read]) -> int:

@@ -16,15 +16,21 @@ import numpy as np
 
 from cachefs.orders.announce import Announcement
 from cachefs.orders.pytorch.mounts import Mounts
+from cachefs.orders.pytorch.parts.audit import Audit, PageSet
 from cachefs.orders.pytorch.parts.layout import Layout, Parts
 from cachefs.orders.pytorch.parts.pages import Pages
 
 _INDICES_PER_WORK = 4096
+_MOST_INDICES = 1 << 21  # in one plan, at about 100 bytes of the daemon's RAM each
 _LEAD_ROUNDS = 1.5  # a round is a batch for each worker
 _PATIENCE_S = 0.25
 _MOST_LEAD_BYTES = 256 << 20
-_NEAR_THE_END_SHARE = 0.95
+_END_SHARE = 0.05  # of an epoch, during which the next is announced
 _ORDER_SAMPLE = 64
+_PROBE_INDICES, _SAME_SHARE = (
+    256,
+    0.97,
+)  # a new fit that keeps so many of their pages changes nothing
 
 
 class Order(Protocol):
@@ -39,12 +45,14 @@ class _Plan:
     order: Order
     version: int  # of the layout
     announcement: Announcement
+    stop: int  # a longer order gets a new plan when half of this one has been read
     sent: int  # indices of the order
     fed: int
     unfed: deque[Parts] = field(default_factory=deque)  # their `samples` are places in the order
     sample_bytes: float = 1.0
     is_sealed: bool = False
     held_since: float = 0.0
+    probe: tuple[np.ndarray, PageSet] | None = None  # some indices, and what was announced of them
 
 
 class PartPlans:
@@ -57,20 +65,24 @@ class PartPlans:
         self.announced = 0  # epochs
         self._last_announced = -1
         self.is_shuffled = False
+        self.audit = Audit()
 
     def note_batch(self, samples: int, workers: int) -> None:
         self._round_samples = max(self._round_samples, samples * workers)
 
     def advance(self, layout: Layout, current: Order | None, upcoming: Order | None) -> bool:
         """Do a piece of work. False if there was none."""
-        for plan in [p for p in self._plans if p.order is not current and p.order is not upcoming]:
+        orders = () if self.audit.is_wasteful else (current, upcoming)
+        for plan in [p for p in self._plans if not any(p.order is order for order in orders)]:
             self._drop(plan)
         if not layout.shared or not current or not self._is_shuffled(current):
             return False
+        if self.audit.is_wasteful:
+            layout.fit()  # a better one may pass
+            return False
         lead = int(_LEAD_ROUNDS * self._round_samples)
-        near_the_end = min(
-            len(current.indices) * _NEAR_THE_END_SHARE, len(current.indices) - 2 * lead
-        )
+        count = len(current.indices)
+        near_the_end = count - max(min(count * _END_SHARE, _MOST_INDICES // 4), 2 * lead)
         is_busy = False
         if current.loaded < near_the_end or not current.whole or not current.loaded:
             layout.fit()
@@ -98,27 +110,33 @@ class PartPlans:
 
     def _plan(self, layout: Layout, order: Order, renew: bool) -> _Plan:
         plan = next((plan for plan in self._plans if plan.order is order), None)
-        if plan and not (renew and plan.version != layout.version):
+        if plan and not (renew and _is_outdated(plan, layout)):
             return plan
         start = order.loaded + self._round_samples if order.loaded else 0
         if plan:
             start = max(start, plan.fed) if plan.announcement.files else start
             self._plans.remove(plan)
             plan.announcement.cancel()
+        stop = start + _MOST_INDICES
         name = f"{self._name} epoch {order.epoch}, in parts"
         announcement = Announcement(self._mounts.session, name, self._group)
-        self._plans.append(_Plan(order, layout.version, announcement, start, start))
+        self._plans.append(_Plan(order, layout.version, announcement, stop, start, start))
         return self._plans[-1]
 
     def _announce(self, layout: Layout, plan: _Plan) -> bool:
         order = plan.order
-        indices = np.array(order.indices[plan.sent : plan.sent + _INDICES_PER_WORK], np.int64)
+        stop = min(plan.sent + _INDICES_PER_WORK, plan.stop)
+        indices = np.array(order.indices[plan.sent : stop], np.int64)
         if not len(indices):
-            if order.whole and not plan.is_sealed:
+            if (order.whole or plan.sent == plan.stop) and not plan.is_sealed:
                 plan.is_sealed = True
                 plan.announcement.seal()
             return False
         parts = layout.parts(indices, exact_only=not order.epoch)
+        if len(indices) >= _PROBE_INDICES or not plan.probe:
+            probed = parts.samples < _PROBE_INDICES
+            pages = PageSet.of(Parts(*(column[probed] for column in parts)))
+            plan.probe = indices[:_PROBE_INDICES], pages
         if len(parts.samples):
             self.announced += order.epoch > self._last_announced
             self._last_announced = max(order.epoch, self._last_announced)
@@ -166,3 +184,15 @@ class PartPlans:
         self._plans.remove(plan)
         self._pages.forget()
         plan.announcement.cancel()
+
+
+def _is_outdated(plan: _Plan, layout: Layout) -> bool:
+    """Announcing a long epoch anew is costly, and most fits only confirm the last."""
+    if plan.order.loaded + _MOST_INDICES // 2 > plan.stop and plan.stop < len(plan.order.indices):
+        return True
+    version, plan.version = plan.version, layout.version
+    if version == layout.version or not plan.probe:
+        return False
+    indices, announced = plan.probe
+    pages = PageSet.of(layout.parts(indices, exact_only=not plan.order.epoch))
+    return pages.count_shared_with(announced) < _SAME_SHARE * max(pages.count, announced.count)

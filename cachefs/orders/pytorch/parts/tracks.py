@@ -14,12 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cachefs.orders.pytorch.reads import PAGE_BYTES
 
-_LEAST_POINTS, _LEAST_SHARE = 12, 0.15  # of a file's points, for a track
+LEAST_POINTS, _LEAST_SHARE = 12, 0.15  # of a file's points, for a track
 _MOST_TRACKS = 6
-_REGULAR_SHARE, _EXACT_SHARE = (
-    0.6,
-    0.85,
-)  # of the gaps between points, that equal rows would explain
+_REGULAR_SHARE, _EXACT_SHARE = 0.6, 0.85  # of the gaps between points, that equal rows explain
 _NEIGHBOURS = 4  # on each side, that narrow down where in its page a row starts
 _COVERED_SHARE = 0.95  # of rows of unequal size, by their margin
 _MOST_DOUBT = 4  # times a row's length; beyond that it is cheaper to let the reader ask
@@ -32,8 +29,10 @@ def find_tracks(
 ) -> Iterator[Track]:
     """Each point is a row, a page where its reading began, and how many pages followed."""
     _, places = np.unique(rows << 32 | (0xFFFFFFFF - pages), return_index=True)
-    least = max(_LEAST_POINTS, _LEAST_SHARE * len(places))
+    least = max(LEAST_POINTS, _LEAST_SHARE * len(places))
     for _ in range(_MOST_TRACKS):
+        if len(places) < least:
+            return
         rising = _longest_rise(pages[places].tolist())
         if len(rising) < least:
             return
@@ -125,9 +124,12 @@ def _longest_rise(values: list[int]) -> list[int]:
     ends: list[int] = []  # the least value that ends one of each length
     lengths = []
     for value in values:
-        length = bisect_right(ends, value)
-        ends[length : length + 1] = [value]
-        lengths.append(length)
+        if not ends or value >= ends[-1]:
+            lengths.append(len(ends))
+            ends.append(value)
+        else:
+            lengths.append(length := bisect_right(ends, value))
+            ends[length] = value
     places, wanted = [], len(ends) - 1
     for place in reversed(range(len(values))):
         if lengths[place] == wanted:
