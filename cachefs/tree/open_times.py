@@ -78,7 +78,8 @@ class OpenTimes:
             for node in nodes[~tables.are_open(nodes)].tolist():
                 del histories[node]
         if len(events):
-            opens = events[(events["block"] == 0) & tables.are_open(events["node"])]
+            is_open = (events["block"] == 0) & (events["length"] == 0)
+            opens = events[is_open & tables.are_open(events["node"])]
             for node, at in zip(opens["node"].tolist(), opens["time"].tolist(), strict=True):
                 history = histories.get(node) or histories.setdefault(node, _History(at))
                 history.last_open = at

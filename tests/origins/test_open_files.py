@@ -352,8 +352,9 @@ def test_a_reader_that_opens_a_file_again_and_again_gets_whole_versions(site):
 
 
 @on(*NFS)
-def test_a_reader_that_came_after_a_change_gets_no_blend_for_an_earlier_ones_sake(site):
-    old, new = site.put_old("f", noise(400_000, 1)), noise(400_000, 2)
+@pytest.mark.parametrize("size", [400_000, LARGE], ids=["small", "large"])
+def test_a_reader_that_came_after_a_change_gets_no_blend_for_an_earlier_ones_sake(site, size):
+    old, new = site.put_old("f", noise(size, 1)), noise(size, 2)
     with opened(site.fast / "f") as early:
         assert os.pread(early, len(old), 0) == old
         site.tick()
@@ -364,6 +365,20 @@ def test_a_reader_that_came_after_a_change_gets_no_blend_for_an_earlier_ones_sak
             site.notice()
             assert outcome(os.pread, late, 9, len(old) - 9) in (old[-9:], ("errno", errno.ESTALE))
     assert which(site.read("f"), new=new) == "new"
+
+
+@on(*NFS, engines=["direct"])
+def test_a_large_file_that_is_read_without_a_pause_follows_a_change(site):
+    old, new = site.put("f", noise(LARGE, 1)), noise(LARGE, 2)
+    with opened(site.fast / "f") as fd:
+
+        def head():
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            return os.pread(fd, 9, 0)
+
+        assert os.pread(fd, LARGE, 0) == old
+        site.overwrite("f", new)
+        site.soon(lambda: head() == new[:9])
 
 
 @on(*NFS)
