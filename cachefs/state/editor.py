@@ -232,7 +232,7 @@ class Editor:
             self._set_flags(node, 0)  # a vacant row counts as retired
             if stat.S_ISLNK(attrs.mode):
                 self._put("node_data", node, self.add_text(target))
-            self._by_inode.add(attrs.ino ^ attrs.ino >> 32, node)
+            self._by_inode.add(_inode_code(attrs.ino), node)
             return node
 
     def update(self, node: int, attrs: Attrs) -> None:
@@ -242,7 +242,11 @@ class Editor:
             entry = self._columns.node_entry[node]
             until, fresh_until[entry] = fresh_until[entry], 0
             fence()
+            if (known := self._tables.inodes[node]) != attrs.ino:
+                self._by_inode.remove(_inode_code(known), node)
             self._set_attrs(node, attrs)
+            if known != attrs.ino:
+                self._by_inode.add(_inode_code(attrs.ino), node)
             self.unmark(node, NO_XATTRS)
             self._columns.admitted[node] = 0
             fresh_until[entry] = math.nextafter(until, 0)  # a racing reader sees it move
@@ -560,6 +564,10 @@ class Editor:
     def _zone_codes(self, rows: np.ndarray | slice) -> np.ndarray:
         zones = self._arrays["block_start"][rows] // np.uint64(self._tables.block_bytes)
         return self._arrays["block_node"][rows] * np.uint32(GOLDEN) + zones.astype(np.uint32)
+
+
+def _inode_code(ino: int) -> int:
+    return ino ^ ino >> 32
 
 
 def _where(batch: slice, chosen: np.ndarray) -> np.ndarray | slice:

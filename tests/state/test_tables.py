@@ -1,3 +1,4 @@
+import itertools
 import random
 import stat
 
@@ -316,3 +317,13 @@ def test_the_trail_merges_lanes_in_time_and_counts_what_it_lost():
         note(0, number)
     assert reader.take()["node"].tolist() == list(range(5, TRAIL_EVENTS + 5))
     assert (reader.lost, len(reader.take())) == (5, 0)
+
+
+def test_a_node_that_the_origin_renumbers_leaves_nothing_behind_in_the_index(tables, editor):
+    kept, node = (editor.add_node(ROOT, file_attrs(7)) for _ in range(2))
+    editor.update(node, file_attrs(8))
+    assert list(tables.with_inode(8)) == [node]
+    with editor.noting_revivals():
+        editor.vacate(NODES, editor.withdraw_nodes(np.array([node])))
+    assert editor.add_node(ROOT, file_attrs(7)) == node
+    assert list(itertools.islice(tables.with_inode(7), 3)) == [node, kept]
