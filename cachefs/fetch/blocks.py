@@ -15,6 +15,7 @@ import errno
 import functools
 import itertools
 import os
+import stat
 import threading
 import time
 import weakref
@@ -264,8 +265,13 @@ class Fetcher:
         raise changed_at_origin() if tables.has(node, RETIRED) else Written
 
     def _step(self, node: int, start: int, stop: int, to_store: bool) -> Step:
-        with self._tables.lock:
-            if self.is_unsettled(node) or stop > self._tables.sizes[node]:
+        tables = self._tables
+        with tables.lock:
+            # Whoever fetches ahead may have chosen it before its row was given back.
+            is_dead = tables.has(node, RETIRED) and not tables.open_count(node)
+            if is_dead or not stat.S_ISREG(tables.modes[node]):
+                raise _Mismatch
+            if self.is_unsettled(node) or stop > tables.sizes[node]:
                 raise Written
             return self._flights.step(node, start, stop, to_store)
 

@@ -409,9 +409,10 @@ class Editor:
             return entries
 
     def withdraw_blocks(self, rows: np.ndarray) -> None:
-        """Of withdrawn nodes."""
+        """Of withdrawn nodes, which a checkpoint may still save after these rows have gone."""
         with self._lock:
             self._by_zone.remove_many(rows[self._tables.starts(rows) != 0])
+            self._put_all("node_data", self._arrays["block_node"][rows], 0)
 
     def vacate(self, kind: int, rows: np.ndarray) -> None:
         """Wipe withdrawn rows, for other files to have, and give back the RAM that they fill."""
