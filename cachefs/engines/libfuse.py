@@ -139,7 +139,7 @@ class _Operations:
         self._hits = Hits(state, KEEPER_LANE)
         self._open: dict[int, tuple[int, int]] = {}  # libfuse's handle -> node, the keeper's handle
         self._new_links: dict[int, Found] = {}  # by thread, for the getattr that libfuse adds
-        self._inodes, self._pids = SharedInodes(), state.board.pids
+        self._inodes, self._pids = SharedInodes(state.tables.birth), state.board.pids
 
     def __call__(self, name: str, *arguments: Any) -> Any:
         ticket = self._health.work.begin()

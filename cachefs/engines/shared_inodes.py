@@ -25,6 +25,8 @@ _MOST_PATHS = 1 << 14
 
 @dataclass(slots=True)
 class _Inode:
+    """Its nodes are known by their births, as a newer one may have a lower row, or the same."""
+
     newest: int = 0  # the node that the path was last found to lead to
     version: tuple[int, int] = (0, 0)  # the node and the size that were last told
     told: dict[int, float] = field(default_factory=dict)  # by thread: when it was told those
@@ -40,7 +42,8 @@ class _Inode:
 
 
 class SharedInodes:
-    def __init__(self) -> None:
+    def __init__(self, birth_of: Callable[[int], int]) -> None:
+        self._birth_of = birth_of
         self._changed = threading.Condition()
         self._by_path: dict[str, _Inode] = {}  # the least recently asked about first
         self._by_handle: dict[int, _Inode] = {}
@@ -56,7 +59,8 @@ class SharedInodes:
             with self._changed:
                 while (wait_s := (inode := self._at(path)).renamed_until - time.monotonic()) > 0:
                     self._changed.wait(min(wait_s, _RENAME_S))
-            node, attrs, _ = found = find()
+            row, attrs, _ = found = find()
+            node = self._birth_of(row)
             with self._changed:
                 if self._by_path.get(path) is not inode or inode.renamed_until > time.monotonic():
                     continue
@@ -65,18 +69,19 @@ class SharedInodes:
                 while (wait_s := _others_busy_s(inode, node)) > 0:
                     self._changed.wait(wait_s)
                 version = node, Attrs._make(attrs).size
-                if inode.version != version and not (is_ours(node) and inode.version[0] == node):
+                if inode.version != version and not (is_ours(row) and inode.version[0] == node):
                     inode.take_over(inode)
                     inode.told = {}
                 inode.version = version
                 inode.told = _recent(inode.told) | {thread: time.monotonic()}
                 return found
 
-    def opened(self, path: str, handle: int, node: int, thread: int) -> bool:
+    def opened(self, path: str, handle: int, row: int, thread: int) -> bool:
         """Returns whether this open may use the kernel's size and pages.
 
         One that may not cannot be mapped, so a single race is rather waited out.
         """
+        node = self._birth_of(row)
         with self._changed:
             inode = self._by_handle[handle] = self._at(path)
             inode.opens[handle], inode.newest = node, max(inode.newest, node)

@@ -57,6 +57,7 @@ static struct fuse_entry_out describe(const struct found *found) {
     int64_t valid_ns = (int64_t)(LEAST(found->valid_s, LONGEST_VALID_S) * NS);
     return (struct fuse_entry_out){
         .nodeid = found->node,
+        .generation = *turnovers ? node_generation[found->node] : 0,
         .entry_valid = seconds(valid_ns),
         .entry_valid_nsec = nanoseconds(valid_ns),
         .attr_valid = seconds(valid_ns),

@@ -31,6 +31,8 @@
     X(node_data, const _Atomic uint32_t, 'I')                                                      \
     X(node_asked, const _Atomic uint8_t, 'B')                                                      \
     X(node_sent, const _Atomic uint8_t, 'B')                                                       \
+    X(node_generation, const _Atomic uint32_t, 'I')                                                \
+    X(turnovers, const _Atomic uint32_t, 'I')                                                      \
     X(stored_bytes, const _Atomic uint64_t, 'Q')                                                   \
     X(writers, const _Atomic uint16_t, 'H')                                                        \
     X(admitted, const _Atomic uint32_t, 'I')                                                       \

@@ -226,6 +226,8 @@ class Editor:
         columns = self._columns
         with self._lock:
             node = self._take(NODES, 1, columns.node_entry)
+            if columns.turnovers[0]:
+                columns.node_generation[node] = columns.turnovers[0]
             self._revive(ENTRIES, entry)
             self._set_attrs(node, attrs)
             self._put("node_entry", node, entry)
@@ -422,6 +424,7 @@ class Editor:
             if kind == ENTRIES:
                 places = arrays["entry_name"][rows]
             elif kind == NODES:
+                self._columns.turnovers[0] += 1
                 places = arrays["node_data"][rows[tables.kinds(rows) == stat.S_IFLNK]]
                 self._put_all("node_flags", rows, RETIRED)
             for name, array in self._wiped(kind):

@@ -225,6 +225,14 @@ class Tables:
         blocks = (size >> 9) + more & 0xFFFFFFFFFFFFFFFF
         return Attrs(ino, size, blocks, atime, mtime, ctime, mode, nlink, uid, gid, rdev)
 
+    def generation(self, node: int) -> int:
+        """Tells the node from all others that have its row during this mount."""
+        return self.turnovers[0] and self.node_generation[node]
+
+    def birth(self, node: int) -> int:
+        """Higher for each node than for those made before it."""
+        return self.generation(node) << 32 | node
+
     def has(self, node: int, flags: int) -> bool:
         """Whether any of these is set."""
         return bool(self.node_flags[node] & flags)

@@ -62,6 +62,7 @@ class Rig:
         entry = editor.ensure_entry(self.tables.node_entry[folder], name)
         times = [rng.randint(-(1 << 62), 1 << 62) for _ in range(3)]
         attrs = Attrs(rng.getrandbits(64), size, 8, *times, kind | 0o644, 1, 1000, 100, 0)
+        columns["turnovers"][0] += rng.random() < 0.2
         node = editor.add_node(entry, attrs, b"target")
         editor.point(entry, node)
         editor.trust(entry, 0.0, rng.choice([0, *[math.inf] * 7]))

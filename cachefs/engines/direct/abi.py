@@ -59,14 +59,15 @@ _NS = 1_000_000_000
 _LONGEST_VALID_S = 1e9
 
 
-def entry_out(found: Found) -> bytes:
+def entry_out(found: Found, generation: int) -> bytes:
     node, attrs, valid_s = found
     seconds, nanoseconds = divmod(int(min(valid_s, _LONGEST_VALID_S) * _NS), _NS)
-    return ENTRY_OUT.pack(node, 0, seconds, seconds, nanoseconds, nanoseconds, *_attr(attrs))
+    validity = seconds, seconds, nanoseconds, nanoseconds
+    return ENTRY_OUT.pack(node, generation, *validity, *_attr(attrs))
 
 
 def absent_out(valid_s: float) -> bytes:
-    return entry_out((0, (0,) * 11, valid_s))
+    return entry_out((0, (0,) * 11, valid_s), 0)
 
 
 def attr_out(found: Found) -> bytes:

@@ -44,7 +44,7 @@ class DirectEngine:
 
     def keep(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
         state.health.work.others.append(self._slots.in_hand)
-        handlers = Handlers(filesystem, commands, state.config.ttl_s)
+        handlers = Handlers(state, filesystem, commands)
         Relay(handlers, self._slots, state.health).start()
         while True:
             signal.pause()

@@ -35,7 +35,8 @@ def describe(state: MountState, hits: Hits, parent: int, room: int) -> bytes:
         entry = wanted[place]
         if found := hits.child(parent, entry):
             name = tables.name(entry)
-            record = abi.entry_out(found) + RECORD.pack(found[1][0], place, len(name), 0) + name
+            described = abi.entry_out(found, tables.generation(found[0]))
+            record = described + RECORD.pack(found[1][0], place, len(name), 0) + name
             if len(reply) + len(record) + 8 > room:
                 wanted[0] = place - 1
                 break

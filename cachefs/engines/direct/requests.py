@@ -14,8 +14,10 @@ from cachefs.engines.direct import abi
 from cachefs.errors import changed_at_origin
 from cachefs.fs.filesystem import Filesystem
 from cachefs.fs.writing import UTIME_NOW, Edit
+from cachefs.hits.hits import Found
 from cachefs.origin.caller import Caller
 from cachefs.state.invalidations import SHORT_TIMEOUT_S
+from cachefs.state.mount import MountState
 from cachefs.store.record import Buffer
 from cachefs.tree.handles import READER
 from cachefs.tree.listing_store import RECORD
@@ -69,10 +71,10 @@ class Request(NamedTuple):
 
 
 class Handlers:
-    def __init__(self, filesystem: Filesystem, commands: Commands, ttl_s: float) -> None:
+    def __init__(self, state: MountState, filesystem: Filesystem, commands: Commands) -> None:
         self._files, self._reading, self._writing, self._namespace = filesystem
-        self._commands = commands
-        self._absent = abi.absent_out(min(SHORT_TIMEOUT_S, ttl_s))
+        self._tables, self._commands = state.tables, commands
+        self._absent = abi.absent_out(min(SHORT_TIMEOUT_S, state.config.ttl_s))
         self._by_opcode: dict[int, Callable[[Request], Buffer | None]] = {
             getattr(abi, name[len("_on_") :].upper()): getattr(self, name)
             for name in dir(self)
@@ -98,11 +100,14 @@ class Handlers:
     def recover(self, request: Request) -> None:
         self._files.recover(request.node, request.names())
 
+    def _describe(self, found: Found) -> bytes:
+        return abi.entry_out(found, self._tables.generation(found[0]))
+
     def _entry(self, entry: int) -> bytes:
         found = self._files.found(entry)
         if found is None:
             raise changed_at_origin()
-        return abi.entry_out(found)
+        return self._describe(found)
 
     def _opened(self, node: int, handle: int) -> bytes:
         flags = abi.FOPEN_KEEP_CACHE if self._writing.keeps_pages(node) else 0
@@ -110,7 +115,7 @@ class Handlers:
 
     def _on_lookup(self, r: Request) -> bytes:
         found = self._files.lookup(r.node, r.strings()[0])
-        return abi.entry_out(found) if found else self._absent
+        return self._describe(found) if found else self._absent
 
     def _on_getattr(self, r: Request) -> bytes:
         return abi.attr_out(self._files.getattr(r.node))
@@ -140,7 +145,7 @@ class Handlers:
         flags, mode, umask = abi.U32_TRIPLE.unpack_from(r.body)
         name = r.strings(abi.U32_TRIPLE.size)[0]
         found, handle = self._namespace.create(r.node, name, flags, mode, umask, r.caller)
-        return abi.entry_out(found) + self._opened(found[0], handle)
+        return self._describe(found) + self._opened(found[0], handle)
 
     def _on_read(self, r: Request) -> bytes:
         _, offset, size = abi.READ_IN.unpack_from(r.body)
@@ -210,7 +215,7 @@ class Handlers:
 
     def _on_symlink(self, r: Request) -> bytes:
         name, target, _ = r.strings()
-        return abi.entry_out(self._namespace.symlink(r.node, name, target, r.caller))
+        return self._describe(self._namespace.symlink(r.node, name, target, r.caller))
 
     def _on_link(self, r: Request) -> bytes:
         return self._entry(self._namespace.link(r.handle, r.node, r.strings(8)[0], r.caller))

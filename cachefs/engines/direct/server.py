@@ -116,7 +116,7 @@ class Server:
                 return
         elif opcode == LOOKUP:
             if found := hits.lookup(node, request[_BODY : length - 1].tobytes()):
-                body = abi.entry_out(found)
+                body = abi.entry_out(found, self._tables.generation(found[0]))
         elif opcode == GETATTR:
             if found := hits.getattr(node):
                 body = abi.attr_out(found)
