@@ -111,7 +111,7 @@ class Keeper:
         )  # fmt: skip
 
         rechecks = Rechecks(inotify, tree, invalidations, checks)
-        recycling = Recycling(state, versions, readers, namesakes, usage, invalidations)
+        recycling = Recycling(state, versions, readers, usage, invalidations)
         replaced_files = ReplacedFiles(state.editor, handles)
         guesses = Guesses(state, origin, fetcher, cache, space, prefetcher.fetches)
         kernel_ahead = KernelAhead(state, origin.root.fd)

@@ -190,7 +190,6 @@ class Namespace:
                 self._listings.forget_below(entry)
             self._editor.place_entry(entries[0], *new)
             self._editor.place_entry(entries[1], *old)
-            self._namesakes.note_move()
         else:
             self._versions.swap_files(entries)
 

@@ -37,7 +37,8 @@ class Namesakes:
         self._origin, self._invalidations = origin, invalidations
         self._ignores_case: bool | None = None
         self._lock = threading.Lock()
-        self._hashes = np.zeros(0, np.uint32)  # by entry, of its folded name
+        # By entry: the hash of its folded name, and the `entry_hash` that it had then.
+        self._hashes = self._hashed = np.zeros(0, np.uint32)
 
     def of(self, entry: int) -> list[int]:
         """Their entries. Ask before the change, while the name still leads somewhere."""
@@ -83,11 +84,6 @@ class Namesakes:
                 time.sleep(_POLL_S)
         return left
 
-    def note_move(self) -> None:
-        """Entries of folders have changed names."""
-        with self._lock:
-            self._hashes = self._hashes[:0]
-
     def _is_case_ignored(self, entry: int) -> bool:
         """Found out once, by asking for another spelling of a name that exists."""
         tables, origin = self._tables, self._origin
@@ -104,12 +100,25 @@ class Namesakes:
                 self._ignores_case = bool(other)
         return bool(self._ignores_case)
 
-    def _other_spellings(self, entry: int) -> list[int]:
+    def _folded_hashes(self) -> np.ndarray:
+        """By entry. One changes its name when its folder moves, or its row goes to another."""
         tables = self._tables
         with self._lock:
-            new = range(len(self._hashes), tables.counts[ENTRIES])
-            more = np.fromiter((xxh32_intdigest(folded(tables.name(e))) for e in new), np.uint32)
-            hashes = self._hashes = np.append(self._hashes, more) if new else self._hashes
+            if (count := tables.counts[ENTRIES]) > len(self._hashes):
+                more = np.zeros(count + count // 8 - len(self._hashes), np.uint32)
+                self._hashes, self._hashed = (
+                    np.append(a, more) for a in (self._hashes, self._hashed)
+                )
+            names = np.asarray(tables.entry_hash)[:count]
+            changed = np.flatnonzero(names != self._hashed[:count])
+            self._hashed[changed] = names[changed]  # first: the editor writes a hash after its name
+            self._hashes[changed] = [
+                xxh32_intdigest(folded(tables.name(e))) for e in changed.tolist()
+            ]
+            return self._hashes
+
+    def _other_spellings(self, entry: int) -> list[int]:
+        tables, hashes = self._tables, self._folded_hashes()
         parents = np.asarray(tables.entry_parent)
         alike = np.flatnonzero(hashes == hashes[entry])
         alike = alike[(hashes[parents[alike]] == hashes[parents[entry]]) & (alike > ROOT)]

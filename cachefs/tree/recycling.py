@@ -23,7 +23,6 @@ from cachefs.state.board import FEEDER_LANE
 from cachefs.state.columns import ASKED_OF_KERNEL, BLOCKS, ENTRIES, HELD, NODES, RETIRED, ROOT
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
-from cachefs.tree.namesakes import Namesakes
 from cachefs.tree.readers import Readers
 from cachefs.tree.versions import Versions
 
@@ -40,12 +39,11 @@ class Recycling:
         state: MountState,
         versions: Versions,
         readers: Readers,
-        namesakes: Namesakes,
         usage: Usage,
         invalidations: Invalidations,
     ) -> None:
         self._tables, self._editor, self._work = state.tables, state.editor, state.health.work
-        self._versions, self._readers, self._namesakes = versions, readers, namesakes
+        self._versions, self._readers = versions, readers
         self._usage, self._invalidations = usage, invalidations
         self._kernel_holds_nodes = FEEDER_LANE in state.roles  # else libfuse has its own numbers
         self._deaths = -1  # as of the last round, whose nodes were all found
@@ -80,8 +78,6 @@ class Recycling:
             for batch in _batches(rows, 64 * _AT_ONCE):
                 editor.vacate(kind, batch)
                 time.sleep(_POLL_S)  # for whoever waits for the lock
-        if len(entries):
-            self._namesakes.note_move()
 
     def _retired(self) -> np.ndarray:
         tables = self._tables
