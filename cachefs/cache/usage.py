@@ -96,6 +96,15 @@ class Usage:
                 self._read_early.clear()
             self._read_early.update(blocks[~stored & ~is_open].tolist())
 
+    def forget(self, nodes: np.ndarray) -> None:
+        """Their rows are about to go to other files, so events that are still unheard are lost."""
+        with self.lock:
+            self.catch_up()
+            for listener in filter(None, (*self.listeners, *self.read_listeners)):
+                events = np.concatenate(listener)
+                listener[:] = [events[~np.isin(events["node"], nodes)]]
+                self._trail.lost += len(events) - len(listener[0])
+
     def admit(self, blocks: np.ndarray, demanded: np.ndarray) -> None:
         with self.lock:
             early = self._read_early.intersection(blocks.tolist())

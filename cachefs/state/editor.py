@@ -76,6 +76,7 @@ class Editor:
         self._vacancies = {kind: Vacancies() for kind in (ENTRIES, NODES, BLOCKS, TEXT, PROFILES)}
         self._revived: dict[int, np.ndarray] = {}  # by kind, while `noting_revivals`
         self.deaths = 0  # counts up when a node retires
+        self.era = 0  # counts up when an entry that is merely remembered may become another's
         self.placements = 0  # counts up when a block is stored, moved or forgotten
 
     # As a keeper starts
@@ -388,6 +389,7 @@ class Editor:
         rows = len(self._columns.entry_node)
         with self._lock:
             self._revived = {kind: np.zeros(rows, bool) for kind in (ENTRIES, NODES)}
+            self.era += 1
         try:
             yield
         finally:
@@ -422,6 +424,7 @@ class Editor:
         with self._lock:
             places = rows[:0]
             if kind == ENTRIES:
+                self.era += 1
                 places = arrays["entry_name"][rows]
             elif kind == NODES:
                 self._columns.turnovers[0] += 1

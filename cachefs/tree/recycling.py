@@ -6,7 +6,7 @@ given up only once each who could hold it is known not to:
 - The tables: no name leads to a node; an entry has no node, child or pin, and is in no plan.
 - The kernel: the feeder tries to invalidate the node, and is told that there is no such inode.
 - Requests, in the servers too, and the keeper's tasks: all that were under way have ended.
-- What the keeper remembers of recent nodes has lapsed.
+- What the keeper remembers of recent nodes has lapsed, or is dropped.
 
 The tables are searched without the lock. Meanwhile the editor notes the rows that come back into
 use, and those are spared.
@@ -68,6 +68,7 @@ class Recycling:
         time.sleep(_LAPSE_S)
         self._work.outlast()
         nodes = np.concatenate([nodes[:0], *map(self._withdraw, _batches(nodes))])
+        self._usage.forget(nodes)
         entries = self._unused_entries(nodes)
         entries = np.concatenate([entries[:0], *map(editor.withdraw_entries, _batches(entries))])
         blocks = self._blocks_of(nodes)

@@ -1,24 +1,36 @@
 """The rows of deleted files go to new ones, and nobody who held an old one gets to see those."""
 
 import contextlib
+import ctypes
 import errno
 import os
 
 import pytest
 
+from cachefs import linux
+from cachefs.channel import Channel, pack_paths, unpack_paths
 from cachefs.state.columns import BLOCKS, ENTRIES, NODES
 from cachefs.store.metadata import Metadata
 from cachefs.store.snapshot import read_manifest
 from tests.faults import sabotage
 from tests.faults.checks import assert_reads, origin_bytes_for
-from tests.harness import backdate, cachefs, eventually, make_files
+from tests.harness import backdate, eventually, make_files
+from tests.semantics.sites import opened, outcome
+from tools.slow_origin import SlowOrigin
 
 SOON = {"rest before recycling": 0.05, "deaths before recycling": 1}
+EAGER = sabotage.with_constants(sabotage.constant("rest before recycling", 0.05), SOON)
 BATCH = 30
 
 
+def refresh(fast, name):
+    with Channel(str(fast.path)) as channel:
+        channel.call("refresh", pack_paths([name]))
+        eventually(lambda: channel.call("job")["done"])
+
+
 def saved_rows(fast):
-    cachefs("refresh", fast / "kept")  # ends with a checkpoint
+    refresh(fast, b"kept")  # ends with a checkpoint
     with contextlib.closing(Metadata(str(fast.cache), lambda inside: None)) as metadata:
         counts = read_manifest(metadata)["counts"]
     return [counts[kind] for kind in (ENTRIES, NODES, BLOCKS)]
@@ -79,10 +91,93 @@ def test_a_holder_of_a_deleted_file_never_gets_anothers(data, mount, tmp_path, k
 
 def test_the_tables_return_to_their_size(data, mount, engine):
     make_files(data / "kept", 1, 10)
-    rest = sabotage.constant("rest before recycling", 0.05)
-    fast = mount(data, "--engine", engine, command=sabotage.with_constants(rest, SOON))
+    fast = mount(data, "--engine", engine, command=EAGER)
     before = saved_rows(fast)
     for name in cached_batch(data, fast, 0):
         os.unlink(fast / name)
     eventually(lambda: saved_rows(fast) == before, 30)
     cached_batch(data, fast, 1)
+
+
+def put_old(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    backdate(path)
+    return content
+
+
+def delete_and_await_rows(fast, name):
+    """Of the file that the mount has learned of last."""
+    nodes = saved_rows(fast)[1]
+    os.unlink(fast / name)
+    eventually(lambda: saved_rows(fast)[1] < nodes, 30)
+
+
+def read_by_handle(fast, handle):
+    libc = ctypes.CDLL(None, use_errno=True)
+    whole = (len(handle) - 4).to_bytes(4, "little") + handle
+    with opened(fast.path) as top:
+        if (fd := libc.open_by_handle_at(top, whole, os.O_RDONLY)) < 0:
+            raise OSError(ctypes.get_errno(), "refused")
+    with open(fd, "rb") as file:
+        return file.read()
+
+
+def test_a_file_handle_never_leads_to_another_file(data, mount):
+    """An NFS server that exports the mount holds these."""
+    put_old(data / "kept", b"")
+    fast, handles = mount(data, command=EAGER), []
+    saved_rows(fast)
+    for content in b"one", b"two", b"three":
+        put_old(data / "f", content)
+        refresh(fast, b"f")  # so that a server answers the lookup
+        with opened(fast / "f") as fd:
+            handles.append(linux.file_handle(fd))
+            seen = [outcome(read_by_handle, fast, handle) for handle in handles]
+        assert seen == [("errno", errno.ESTALE)] * (len(handles) - 1) + [content]
+        delete_and_await_rows(fast, "f")
+
+
+def test_a_change_shows_under_a_spelling_that_has_a_used_row(data, mount, tmp_path):
+    for name in "kept", "labels", "gone", "later", "last":
+        put_old(data / name, b"old")
+    with SlowOrigin(data, tmp_path / "slow", 0, quirks=["ignore_case"]):
+        fast = mount(tmp_path / "slow", command=EAGER)
+        for name in "kept", "labels", "gone", "later", "last":
+            assert fast.read(name) == b"old"
+        os.unlink(fast / "gone")
+        delete_and_await_rows(fast, "last")
+        os.chmod(fast / "kept", 0o600)  # spellings are sought while the row is vacant
+        (fast / "LABELS").write_bytes(b"new bytes")
+        assert fast.read("labels") == b"new bytes"
+
+
+def test_a_long_session_does_not_keep_to_a_folders_old_row(data, mount):
+    for name in "kept", "gone", "other/f":
+        put_old(data / name, name.encode())
+    fast = mount(data, command=EAGER)
+    saved_rows(fast)
+    with Channel(str(fast.path)) as channel:
+        plan = channel.call("plan.open", name="list")["plan"]
+        channel.call("plan.add", pack_paths([b"late/.."]), plan=plan)
+        fast.read("gone")
+        delete_and_await_rows(fast, "gone")
+        os.stat(fast / "other")
+        files = {"late/f": put_old(data / "late/f", b"wanted")}
+        channel.call("plan.add", pack_paths([b"late/f"]), plan=plan)
+        channel.call("plan.seal", plan=plan)
+        eventually(lambda: channel.call("plan.progress", plan=plan)["done"])
+    assert origin_bytes_for(fast, files) == 0
+
+
+def test_a_slow_listener_is_not_told_of_an_open_under_another_files_name(data, mount):
+    for name in "kept", "gone", "unread":
+        put_old(data / name, b"content")
+    fast = mount(data, command=EAGER)
+    with Channel(str(fast.path)) as channel:
+        channel.call("opens.watch")
+        fast.read("kept"), fast.read("gone")
+        delete_and_await_rows(fast, "gone")
+        os.stat(fast / "unread")
+        reply, paths = channel.exchange("opens.read")
+    assert (unpack_paths(paths), reply["lost"]) == ([b"kept"], 1)
