@@ -58,7 +58,9 @@ class Listings:
         tree = self._tree
         entry = tree.entry_of(node)
         recent = time.monotonic() - min(RECHECK_S, self._ttl_s)
-        since = self._due_since.pop(entry, None if self._ttl_s == math.inf else recent)
+        since = self._due_since.pop(entry, None)
+        if self._ttl_s != math.inf:
+            since = max(since or recent, recent)
         if tree.check(entry, since) != node:
             raise changed_at_origin()
         with self._locks.hold(node):

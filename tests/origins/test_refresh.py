@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
-from tests.harness import cachefs
+from tests.faults import sabotage
+from tests.harness import cachefs, make_files
 from tests.origins.servers import NFS, REMOTE, SHARES
 from tests.origins.sites import on
 from tests.semantics.sites import outcome
@@ -118,3 +120,15 @@ def test_a_folder_is_listed_anew_by_a_command_despite_ttl_inf(site, command):
     assert files_found() == 4
     with site.fetching_at_most(0):
         assert site.read("new-class/four") == b"more"
+
+
+def test_a_listing_long_after_a_refresh_is_checked_anew(data, mount, tmp_path):
+    make_files(data, 1, 10)
+    unwatched = sabotage.command("watch a folder", sabotage.lack_support, tmp_path)
+    fast = mount(data, command=unwatched)
+    time.sleep(0.02)  # or the listing is too young to be kept
+    assert os.listdir(fast / "c0") == ["000000.bin"]
+    cachefs("refresh", fast.path)
+    (data / "c0/added").touch()
+    time.sleep(2)
+    assert "added" in os.listdir(fast / "c0")
