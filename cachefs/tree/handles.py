@@ -120,7 +120,8 @@ class Handles:
 
     def let_go(self, node: int) -> None:
         with self._tables.lock:
-            if self._is_irreplaceable(node) and self._tables.open_count(node):
+            is_needed = node in self._irreplaceable or self._may_be_barred(node)
+            if is_needed and self._tables.open_count(node):
                 return
             self._held_under.pop(node, None)
             self._irreplaceable.discard(node)
@@ -139,9 +140,12 @@ class Handles:
                 return file
         held = self._held.get(node)
         of_any_version = of_any_version or self._origin.traits.is_local  # a disk has no such cache
-        is_all_we_have = self._is_irreplaceable(node) or self._tables.has(node, DIRTY | RETIRED)
+        is_all_we_have = node in self._irreplaceable or self._tables.has(node, DIRTY | RETIRED)
         if held and (
-            of_any_version or is_all_we_have or held.version == self._tables.attrs(node).version
+            of_any_version
+            or is_all_we_have
+            or held.version == self._tables.attrs(node).version
+            or self._is_barred(node)
         ):
             return held
         return None
@@ -188,11 +192,19 @@ class Handles:
             self._editor.mark(node, PRIVATE)
         return file
 
-    def _is_irreplaceable(self, node: int) -> bool:
-        """Its file may have lost its name, or we the right to open it."""
+    def _may_be_barred(self, node: int) -> bool:
+        """We may have lost the right to open the file that we hold."""
         then = self._held_under.get(node)
-        may_be_barred = then is not None and not grants_the_same(then, self._tables.attrs(node))
-        return may_be_barred or node in self._irreplaceable
+        return then is not None and not grants_the_same(then, self._tables.attrs(node))
+
+    def _is_barred(self, node: int) -> bool:
+        """Asks the origin, if it may be."""
+        try:
+            if self._may_be_barred(node):
+                self._origin.open(self._tree.path_of(node), os.O_RDONLY)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
 
     def _room(self) -> int:
         return self._most_kept - self._writer_count - len(self._held)

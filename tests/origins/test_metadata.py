@@ -2,13 +2,14 @@
 
 import errno
 import os
+import time
 
 import pytest
 
 from tests.faults.users import ALICE
 from tests.harness import COMMAND, Mount, eventually
 from tests.origins.servers import NFS, run
-from tests.origins.sites import LARGE, SLACK_S, on
+from tests.origins.sites import LARGE, SLACK_S, on, which
 from tests.semantics.sites import noise, opened, outcome
 
 SIZE = 20_000
@@ -105,3 +106,17 @@ def test_a_right_that_is_withdrawn_bars_new_opens_but_not_an_open_file(site, tmp
             site.soon(lambda name=name: outcome(fast.read, name) == ("errno", errno.EACCES))
         assert os.fstat(fd).st_size == LARGE
         assert os.pread(fd, 9, LARGE - 9) == content[-9:]
+
+
+@on("sshfs", engines=["direct"])
+def test_a_new_version_with_another_mode_is_not_fetched_through_the_old_ones_descriptor(site):
+    old = site.put_old("f", noise(LARGE))
+    with opened(site.fast / "f") as fd:
+        assert os.pread(fd, 9, 0) == old[:9]
+        new = site.replace("f", old[: LARGE // 2] + noise(LARGE // 2, 1))
+        os.chmod(site.data / "f", 0o600)
+        site.notice()
+        for offset in range(LARGE // 2, LARGE, LARGE // 8):
+            outcome(os.pread, fd, 9, offset)
+            time.sleep(0.1)  # for the comparison of what was stored
+    assert which(site.read_from_daemon("f"), old=old, new=new) == "new"
