@@ -75,7 +75,7 @@ class Editor:
         self.revision = 0  # counts up when a checkpoint would differ
         self._vacancies = {kind: Vacancies() for kind in (ENTRIES, NODES, BLOCKS, TEXT, PROFILES)}
         self._revived: dict[int, np.ndarray] = {}  # by kind, while `noting_revivals`
-        self.deaths = 0  # counts up when a node retires
+        self.deaths = 0  # counts up when a name loses its node
         self.era = 0  # counts up when an entry that is merely remembered may become another's
         self.placements = 0  # counts up when a block is stored, moved or forgotten
 
@@ -193,6 +193,7 @@ class Editor:
         with self._lock:
             self._revive(ENTRIES, entry)
             self._revive(NODES, node)
+            self.deaths += bool(self._columns.entry_node[entry] and not node)
             self._put("entry_node", entry, node)
 
     def set_pinned(self, entries: np.ndarray, pinned: int | np.ndarray) -> None:
@@ -504,7 +505,6 @@ class Editor:
     def _set_flags(self, node: int, flags: int) -> None:
         changed = self._columns.node_flags[node] ^ flags
         if changed & RETIRED:
-            self.deaths += flags & RETIRED
             self._revive(NODES, node)
         if changed & ~HELD:
             self._put("node_flags", node, flags)
