@@ -56,7 +56,7 @@ def test_a_name_is_found_and_taken_in_any_spelling(site):
     with fails_with(errno.EEXIST), opened(site.fast / "ÉLAN.txt", os.O_CREAT | os.O_EXCL):
         pass
     os.unlink(site.fast / "élan.txt")
-    assert os.listdir(site.fast) == []
+    site.soon(lambda: os.listdir(site.fast) == [], within_s=0)  # SMB puts off a close
 
 
 @on(*SMB)
