@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 
 from cachefs import linux
+from tests.harness import eventually
 from tests.semantics.sites import (
     BLOCK,
     LOST_TO_A_RENAME,
@@ -538,6 +539,7 @@ def test_sqlite_with_two_writers(site, journal):
         (50, "ok")
     ]
     database.close()
+    eventually(lambda: not any(differences(site)))  # racing writers leave the folder's times behind
 
 
 @pytest.mark.parametrize("writemap", [False, True])

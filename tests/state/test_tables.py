@@ -225,9 +225,8 @@ def test_rows_cost_in_proportion_to_what_is_stored(tables, editor):
 
 def test_blocks_are_found_as_their_index_grows(tables, editor):
     editor.ensure_stamp(node := editor.add_node(ROOT, file_attrs(1, 1 << 40)))
-    rows = {
-        start: store(tables, editor, node, start, start + 9) for start in range(0, 1 << 40, 1 << 27)
-    }
+    starts = range(0, 1 << 40, (1 << 27) + 4096)
+    rows = {start: store(tables, editor, node, start, start + 9) for start in starts}
     assert all(tables.locate(node, s, s + 9) == [(row, s, s + 9)] for s, row in rows.items())
 
 

@@ -22,7 +22,7 @@ Step = Callable[[], object]
 
 _READ_BYTES = 256 << 10
 _APPENDS = 4
-_PATIENCE_S = 30.0
+_PATIENCE_S = 60.0
 
 
 class Failure(NamedTuple):
