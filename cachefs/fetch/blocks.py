@@ -115,10 +115,9 @@ class Fetcher:
             parts: list[Buffer] = []
             start, stamp = span.start, 0
             while start < span.stop:
-                step = self._step(node, start, span.stop, to_store=False)
-                if stamp != (stamp := step.key[0]) and parts:
-                    raise _Mismatch
+                step = self._step(node, start, span.stop, to_store=False, stamp=stamp)
                 if found := self._read_step(node, start, step):
+                    stamp = step.key[0]
                     parts.append(found[0])
                     self._board.count(found[1], len(found[0]))
                     self._leave_trail(node, step.key[1])
@@ -264,9 +263,12 @@ class Fetcher:
                 raise Written
         raise changed_at_origin() if tables.has(node, RETIRED) else Written
 
-    def _step(self, node: int, start: int, stop: int, to_store: bool) -> Step:
+    def _step(self, node: int, start: int, stop: int, to_store: bool, stamp: int = 0) -> Step:
+        """Whoever is given a flight to lead must land it. `stamp`: of the parts that it has."""
         tables = self._tables
         with tables.lock:
+            if stamp not in (0, tables.node_stamp[node]):
+                raise _Mismatch
             # Whoever fetches ahead may have chosen it before its row was given back.
             is_dead = tables.has(node, RETIRED) and not tables.open_count(node)
             if is_dead or not stat.S_ISREG(tables.modes[node]):

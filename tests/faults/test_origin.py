@@ -1,6 +1,8 @@
 """The origin fails, hangs, goes away, or changes under a fetch."""
 
 import errno
+import fcntl
+import mmap
 import os
 import signal
 import subprocess
@@ -10,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cachefs.channel import Channel
+from tests.faults import sabotage
 from tests.faults.checks import DEAD, assert_reads, await_exit, errno_of, kill, origin_bytes_for
-from tests.harness import cachefs, make_files
+from tests.harness import cachefs, eventually, make_files
 from tools.soak.clients import read_directly
 from tools.soak.dataset import Dataset
 
@@ -192,3 +195,20 @@ def test_a_change_between_two_blocks_of_one_open_is_followed(data, slow, mount):
         (data / name).write_bytes(dataset.content(name, 1))
         assert os.pread(file.fileno(), 1000, 7 << 20) == dataset.content(name, 1)[7 << 20 :][:1000]
     assert_reads(fast, {name: dataset.content(name, 1)})
+
+
+def test_a_read_goes_on_if_its_file_is_dropped_between_two_of_its_parts(data, mount, tmp_path):
+    ((name, content),) = make_files(data, 1, 4 << 20).items()
+    trigger, paused = tmp_path / "trigger", tmp_path / "paused"
+    command = sabotage.command("read a part", sabotage.pause_once, trigger, after=True)
+    fast = mount(data, command=command)
+    start, stop = (2 << 20) - 4096, (2 << 20) + 4096  # no part crosses a MiB
+    seen = mmap.mmap(-1, stop - start)
+    with open(fast / name, "rb", 0) as file, ThreadPoolExecutor() as pool:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)  # or `evict` would wait for its pages
+        trigger.touch()
+        read = pool.submit(os.preadv, file.fileno(), [seen], start)
+        eventually(paused.exists)
+        cachefs("evict", fast / name)
+        paused.unlink()
+        assert (read.result(), seen[:]) == (stop - start, content[start:stop])
