@@ -40,6 +40,12 @@ def test_a_table_judges_the_ratio_of_medians(table):
     assert cells == ["Wait", "7,000", "200", "180", "0.90× SSD", "≤ 1× met, ≤ 0.8× **missed**"]
 
 
+def test_users_are_shown_no_targets_and_no_baseline(table):
+    table.rows[0].add("baseline", 360)
+    cells = table.for_users().as_markdown().splitlines()[-1].split("|")[1:-1]
+    assert [cell.strip() for cell in cells] == ["Wait", "7,000", "200", "180", "0.90× SSD"]
+
+
 def test_no_verdict_is_given_without_the_baseline(table):
     del table.rows[0].samples["ssd"]
     assert table.as_json()["rows"][0]["targets"] == {}
@@ -55,23 +61,24 @@ def test_a_baseline_is_measured_wherever_the_direct_engine_is(table, tmp_path):
 
 
 def test_the_chart_is_drawn_to_scale(table):
-    svg = ElementTree.fromstring(publish.chart(dict.fromkeys(publish.CHART_PANELS, table)))
-    _, _, ssd, direct, *_ = (bar.get("width") for bar in svg.iterfind("{*}rect"))
-    assert int(direct) / int(ssd) == pytest.approx(0.9, abs=0.01)
+    svg = ElementTree.fromstring(publish.chart(table))
+    _, _, direct, ssd = (bar.get("width") for bar in svg.iterfind("{*}rect"))
+    assert float(direct) / float(ssd) == pytest.approx(0.9, abs=0.01)
 
 
-def test_publishing_replaces_one_block(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("<!-- a -->old<!-- /a -->\n<!-- b -->kept<!-- /b -->\n")
-    publish.replace_block(page, "a", r"new \1")
-    assert page.read_text() == "<!-- a -->\nnew \\1\n\n<!-- /a -->\n<!-- b -->kept<!-- /b -->\n"
-    with pytest.raises(BenchError, match="no place for c"):
-        publish.replace_block(page, "c", "")
+def test_publishing_shows_each_table_once_and_nothing_of_an_earlier_run(table, tmp_path):
+    page, others = tmp_path / "performance.md", tmp_path / "measurements.md"
+    page.write_text("".join(f"<!-- {n} -->earlier<!-- /{n} -->kept" for n in ("machine", "a", "b")))
+    others.write_text("earlier")
+    publish.write(tmp_path, "two cores", {"a": table, "c": table})
+    words = re.compile("earlier|kept|two cores|`.`")
+    assert words.findall(page.read_text()) == ["two cores", "kept", "`a`", "kept", "kept"]
+    assert words.findall(others.read_text()) == ["`c`"]
 
 
-def test_the_docs_have_a_place_for_every_scenario():
-    page = (CHECKOUT / "docs/performance.md").read_text()
-    assert set(re.findall(r"<!-- /(\S+) -->", page)) == {"machine", *SCENARIOS}
+def test_the_published_page_has_no_gap():
+    assert set(publish.places(CHECKOUT / "docs")) <= {"machine", *SCENARIOS}
+    assert not re.search(r"-->\s*<!-- /", (CHECKOUT / "docs/performance.md").read_text())
 
 
 def test_a_family_name_selects_its_scenarios():

@@ -53,7 +53,7 @@ def select(wanted: Sequence[str]) -> list[str]:
     help="A folder on the SSD, for the caches and for datasets that later runs reuse.",
 )
 @click.option("--json", "json_file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--publish", "publishing", is_flag=True, help="Write the tables and chart to docs/.")
+@click.option("--publish", "publishing", is_flag=True, help="Replace the figures in docs/.")
 def main(
     scenarios: tuple[str, ...],
     quick: bool,
@@ -69,8 +69,11 @@ def main(
     names, systems = select(scenarios), only.split(",")
     if not set(systems) <= set(NAMES):
         raise click.UsageError(f"--only takes some of {','.join(NAMES)}")
-    if publishing and (quick or mount_options or set(systems) != set(NAMES)):
-        raise click.UsageError("--publish needs full sizes, default options and every system")
+    if publishing:
+        if quick or mount_options or set(systems) != set(NAMES):
+            raise click.UsageError("--publish chooses its own sizes, options and systems")
+        names.sort(key=lambda name: name not in publish.places(DOCS))
+        systems = list(publish.SYSTEMS)
     if os.geteuid() != 0:
         raise click.ClickException("only root can empty the kernel's caches; run this with sudo")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -90,7 +93,7 @@ def main(
                 results = {name: table.as_json() for name, table in tables.items()}
                 json_file.write_text(json.dumps({"machine": machine.describe(), **results}))
             if publishing:
-                _publish(name, tables)
+                publish.write(DOCS, machine.describe(), tables)
     if failed := [name for name in names if name not in tables]:
         raise click.ClickException(f"not measured: {', '.join(failed)}")
 
@@ -106,14 +109,6 @@ def _measure(name: str, settings: Settings) -> Table | None:
     click.echo("\n" + publish.section(name, table))
     click.echo(f"({time.monotonic() - start:.0f} s)", err=True)
     return table
-
-
-def _publish(name: str, tables: dict[str, Table]) -> None:
-    page = DOCS / "performance.md"
-    publish.replace_block(page, "machine", f"Measured on {machine.describe()}.")
-    publish.replace_block(page, name, publish.section(name, tables[name]))
-    if publish.CHART_PANELS.keys() <= tables.keys():
-        (DOCS / "wait.svg").write_text(publish.chart(tables))
 
 
 if __name__ == "__main__":

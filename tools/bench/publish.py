@@ -1,4 +1,4 @@
-"""Writes results into docs/: each scenario's table between its markers, and the README's chart."""
+"""Writes one run into docs/: the main tables and a chart for users, and the rest on a page."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from tools.bench import BenchError
 from tools.bench.results import Row, Table, figure
-from tools.bench.systems import DIRECT, FUSEPY, ORIGIN, RCLONE, SSD
+from tools.bench.systems import DIRECT, ORIGIN, RCLONE, SSD
 
-CHART_PANELS = {"wait-110k": "110 kB files", "wait-4k": "4 kB files"}
+SYSTEMS = (ORIGIN, SSD, RCLONE, DIRECT)
+CHARTED = "plain-seeded"
 
-_BARS = {
-    ORIGIN: "2 ms origin (simulated)",
-    RCLONE: "rclone, cached",
-    FUSEPY: "cachefs --engine fusepy",
-    SSD: "local SSD",
-    DIRECT: "cachefs",
-}
+_PLACE = re.compile(r"<!-- (\S+) -->.*?<!-- /\1 -->", re.DOTALL)
+_OTHERS = """# More measurements
+
+Further scenarios of the [benchmark](benchmark.md), from the same run as the page on
+[performance](performance.md), which has the machine and the method. Those that are not here were
+not part of that run."""
+
+_BARS = {ORIGIN: "origin (simulated)", RCLONE: "rclone mount", DIRECT: "cachefs", SSD: "local SSD"}
 _WIDTH_PX, _LABEL_PX, _LONGEST_BAR_PX, _LINE_PX = 720, 190, 440, 24
 
 
@@ -28,23 +29,35 @@ def section(name: str, table: Table) -> str:
     return f"{setting}\n\n{table.as_markdown()}"
 
 
-def replace_block(page: Path, name: str, text: str) -> None:
-    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-    block = re.compile(f"{re.escape(opening)}.*?{re.escape(closing)}", re.DOTALL)
-    updated, found = block.subn(lambda _: f"{opening}\n{text}\n\n{closing}", page.read_text())
-    if not found:
-        raise BenchError(f"{page} has no place for {name}; add {opening}{closing} to it")
-    page.write_text(updated)
+def places(docs: Path) -> list[str]:
+    """What the page on performance has a pair of markers for."""
+    return _PLACE.findall((docs / "performance.md").read_text())
 
 
-def chart(tables: Mapping[str, Table]) -> str:
-    """An SVG of the wait per file, with a panel for each of `CHART_PANELS`."""
-    title = "Wait per file for a loader in the warmed order, RAM cold (shorter is better)"
+def write(docs: Path, machine: str, tables: Mapping[str, Table]) -> None:
+    """Nothing of an earlier run is left, so a scenario that is not in `tables` leaves a gap."""
+    texts = {name: section(name, table.for_users()) for name, table in tables.items()}
+    texts["machine"] = f"Measured on {machine}."
+
+    def filled(place: re.Match[str]) -> str:
+        return f"<!-- {place[1]} -->\n{texts.pop(place[1], '')}\n\n<!-- /{place[1]} -->"
+
+    page = docs / "performance.md"
+    page.write_text(_PLACE.sub(filled, page.read_text()))
+    (docs / "measurements.md").write_text("\n\n".join([_OTHERS, *texts.values()]) + "\n")
+    if CHARTED in tables:
+        (docs / "epochs.svg").write_text(chart(tables[CHARTED]))
+
+
+def chart(table: Table) -> str:
+    """An SVG of the epoch times, with a panel for each of the table's first two rows."""
+    title = "Epoch time of an unchanged script that shuffles, 40% cached (shorter is better)"
     shapes, y = [_text(16, 28, title, 'font-size="15" font-weight="bold"')], 36
-    for name, heading in CHART_PANELS.items():
-        row = tables[name].rows[0]
-        shapes += [_text(16, y + _LINE_PX, heading, 'font-weight="bold"')]
-        shapes += _bars(row, y + _LINE_PX + 8)
+    rows = table.rows[:2]
+    longest_s = max(row.median(name) for row in rows for name in row.samples)
+    for row in rows:
+        shapes += [_text(16, y + _LINE_PX, row.label.removesuffix(", s"), 'font-weight="bold"')]
+        shapes += _bars(row, y + _LINE_PX + 8, longest_s)
         y += (len(row.samples) + 1) * _LINE_PX + 12
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH_PX} {y + 8}" '
@@ -55,21 +68,16 @@ def chart(tables: Mapping[str, Table]) -> str:
     )
 
 
-def _bars(row: Row, top: int) -> list[str]:
-    waits_us = {name: row.median(name) for name in _BARS if name in row.samples}
-    # To scale, the origin would flatten every other bar, so it is drawn cut.
-    full_us = 1.15 * max(wait for name, wait in waits_us.items() if name != ORIGIN)
+def _bars(row: Row, top: int, longest_s: float) -> list[str]:
     shapes = []
-    for line, (name, wait_us) in enumerate(waits_us.items()):
-        y, length = top + line * _LINE_PX, min(wait_us / full_us, 1) * _LONGEST_BAR_PX
-        colour, end = "#0969da" if name == DIRECT else "#afb8c1", _LABEL_PX + length
+    for line, name in enumerate(name for name in _BARS if name in row.samples):
+        y, length = top + line * _LINE_PX, row.median(name) / longest_s * _LONGEST_BAR_PX
+        colour = "#0969da" if name == DIRECT else "#afb8c1"
         shapes += [
             _text(_LABEL_PX - 8, y + 14, _BARS[name], 'text-anchor="end"'),
-            f'<rect x="{_LABEL_PX}" y="{y}" width="{length:.0f}" height="18" fill="{colour}"/>',
-            _text(end + 6, y + 14, f"{figure(wait_us)} µs"),
+            f'<rect x="{_LABEL_PX}" y="{y}" width="{length:.1f}" height="18" fill="{colour}"/>',
+            _text(_LABEL_PX + length + 6, y + 14, f"{figure(row.median(name))} s"),
         ]
-        if wait_us > full_us:
-            shapes += [f'<path d="M{end - 20:.0f} {y - 2}l-8 22" stroke="#fff" stroke-width="5"/>']
     return shapes
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tools.bench.systems import BASELINE, DIRECT, NAMES
 
-LABELS = {"ssd": "SSD"}
+LABELS = {"ssd": "SSD", DIRECT: "cachefs"}
 
 
 @dataclass
@@ -71,6 +71,18 @@ class Table:
     def as_json(self) -> dict[str, Any]:
         rows = [{**asdict(r), "judged": r.judged, "targets": dict(r.verdicts())} for r in self.rows]
         return {"setting": self.setting, "rows": rows}
+
+    def for_users(self) -> Table:
+        """Without targets, or systems that only those who change the code compare."""
+        rows = [
+            Row(
+                row.label,
+                row.versus if row.versus != BASELINE else None,
+                samples={name: row.samples[name] for name in row.samples.keys() - {BASELINE}},
+            )
+            for row in self.rows
+        ]
+        return Table(self.setting, rows)
 
     def as_markdown(self) -> str:
         """Padded, so that it reads as well in a terminal."""

@@ -102,7 +102,7 @@ def tight(lab: Lab, file_bytes: int) -> Table:
     targets = (0.75, 0.9) if file_bytes > 100_000 else (0.55, 0.7)
     speed = table.row("Files/s", SSD, at_least=targets)
     origin = lab.origin(lab.in_ram(dataset), latency_s=0)
-    names = lab.chosen((SSD, RCLONE, DIRECT))
+    names = lab.chosen((SSD, DIRECT))  # the limit gets rclone killed
     systems = lab.filled(dataset, origin, dataset.paths(range(dataset.count)), names)
     for repeat, name in lab.rounds(names, once=SLOW):
         order = shuffled(dataset.count, repeat)

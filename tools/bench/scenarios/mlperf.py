@@ -55,7 +55,7 @@ class DlioPhotos(Photos):
 def dlio(lab: Lab) -> Table:
     """The same with DLIO itself. Only when named; needs `dlio_benchmark` on PATH."""
     if not shutil.which("dlio_benchmark"):
-        raise BenchError("dlio_benchmark is not on PATH; docs/performance.md says how to get it")
+        raise BenchError("dlio_benchmark is not on PATH; docs/benchmark.md says how to get it")
     count = max(lab.scaled(30), 4) * BATCH
     dataset, latency_s = DlioPhotos(count, FILE_BYTES, count), LATENCY_S * DLIO_SLOWDOWN
     table = Table(

@@ -15,7 +15,7 @@ from pathlib import Path
 from tools.bench import BenchError
 from tools.bench.datasets import PIECE_BYTES, LargeFile, backdate, noise, shuffled
 from tools.bench.lab import Lab
-from tools.bench.machine import MIB
+from tools.bench.machine import GIB, MIB, touch_memory
 from tools.bench.media import Videos
 from tools.bench.object_store import ObjectStore
 from tools.bench.results import Row, Table
@@ -234,6 +234,7 @@ def _measure(
 
 def _timed(system: System, work: Callable[..., None], *arguments: object) -> float:
     system.chill()
+    touch_memory(GIB)
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start

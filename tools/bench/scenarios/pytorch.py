@@ -21,6 +21,7 @@ from tools.bench.systems import (
     CACHEFS,
     DIRECT,
     ENGINES,
+    NAMES,
     ORIGIN,
     SSD,
     Cachefs,
@@ -50,11 +51,12 @@ def plain_steps(lab: Lab, ranks: int = 1, seed: int | None = None) -> Table:
     later_waits = table.row("In the worse of the next two, %")
     origin = lab.origin(lab.in_ram(dataset), latency_s=0.003)
     python = _hooked_python(lab) if hooked else sys.executable
-    for _, name in lab.rounds((SSD, *ENGINES)):
+    # Three epochs are the repeats. A seed means nothing to the origin and rclone, so once will do.
+    for name in lab.chosen(NAMES if seed is not None else (SSD, *ENGINES)):
         seconds, waits = [], [0]
         with lab.system(name, dataset, origin.path, cache_bytes(dataset)) as system:
             system.announce(dataset.paths(range(dataset.count)))
-            launcher = _launcher(ranks, sys.executable if name == SSD else python)
+            launcher = _launcher(ranks, python if name in ENGINES else sys.executable)
             for times in epochs_of(
                 system, [*launcher, str(SCRIPT)], 3, *[seed] * (seed is not None)
             ):
