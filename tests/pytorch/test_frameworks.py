@@ -91,7 +91,7 @@ def test_few_opens_wait_and_results_are_identical(name, data, slow, mount, monke
     assert bare.returncode == 0, bare.stderr
     monkeypatch.setattr(harness, "STUCK_AFTER_S", 300)
     slow.set_latency(0.003)
-    fast = mount(slow.path, "--size", f"{int(0.4 * data_bytes) >> 10}K")
+    fast = mount(slow.path, "--size", f"{int(0.4 * data_bytes) >> 10}K", stuck_after_s=400)
 
     run = harness.cachefs("run", "--json", *script, fast.path, str(step_s), timeout=300)
 
