@@ -73,7 +73,7 @@ def shared_site(tmp_path_factory, share):
         slow = SlowOrigin(data, top / "slow", latency_s=0, attr_timeout_s=0) if remote else None
         origin = stack.enter_context(slow).path if slow else data
         mount = Mount(origin, top / "fast", top / "cache", "--engine", engine, *options)
-        mount.stuck_after_s *= SLOWDOWN
+        mount.stuck_after_s *= 5 * SLOWDOWN  # it serves many tests
         return Site(data, mount.path, stack.enter_context(mount), slow, engine)
 
     def make(engine, *options, remote=False):
