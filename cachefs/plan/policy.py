@@ -19,11 +19,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cachefs.plan import sparse
+
 PROBATION_SHARE = 0.03  # of the capacity: time for other workers to read what one has fetched
 
 _RESIDENT, _UNREAD, _STRAY = 1, 2, 4
 _PATIENCE = 2  # for an open file's reader, in reads of as many blocks as the cache holds
 _MOST_GROWTH = 1 << 18
+_LATEST_TIME = 3 << 30  # in reads; times have 32 bits
 _MOST_HIT_MARKS = 4096  # even, so that merging pairs leaves none out
 
 # The order of eviction.
@@ -61,9 +64,10 @@ class Policy:
     def __init__(self, blocks: int = 0) -> None:
         """The first `blocks` blocks are residents from before, if they are stored."""
         self._clock = 1
-        self._used = np.zeros(blocks, np.int64)  # kept after eviction
-        self._used_before = np.zeros(blocks, np.int64)  # the use before it was last fetched
-        self._state = np.full(blocks, _RESIDENT, np.uint8)
+        self._used = sparse.zeros(blocks, np.uint32)  # kept after eviction
+        self._used_before = sparse.zeros(blocks, np.uint32)  # the use before it was last fetched
+        self._state = sparse.zeros(blocks, np.uint8)
+        self._state[:] = _RESIDENT
         # At each of these times a resident was hit whose previous use was this old. Both rise.
         self._hit_times: list[int] = []
         self._hit_ages: list[int] = []
@@ -71,7 +75,8 @@ class Policy:
     def admit(self, blocks: np.ndarray) -> None:
         """The blocks were fetched, on demand or ahead of it."""
         self._grow(blocks)
-        self._used_before[blocks] = self._used[blocks]
+        returners = blocks[self._used[blocks] != 0]
+        self._used_before[returners] = self._used[returners]
         self._used[blocks] = self._clock
         self._state[blocks] = _UNREAD
 
@@ -92,6 +97,8 @@ class Policy:
         self._used[blocks] = self._clock + np.arange(len(blocks))
         self._clock += len(blocks)
         self._state[blocks] = state & _RESIDENT | np.where(predicted, 0, _STRAY).astype(np.uint8)
+        if self._clock > _LATEST_TIME:
+            self._turn_back(_LATEST_TIME // 2)
 
     def victims(
         self, held: Holdings, pressure: Pressure, wanted_bytes: int, users: Users | None = None
@@ -227,6 +234,14 @@ class Policy:
         if len(self._hit_times) >= _MOST_HIT_MARKS:  # merge pairs, erring towards "was hit"
             self._hit_times, self._hit_ages = self._hit_times[1::2], self._hit_ages[::2]
 
+    def _turn_back(self, reads: int) -> None:
+        """All that was used longer ago than that counts as equally old."""
+        self._clock -= reads
+        for times in (self._used, self._used_before):
+            np.subtract(times.clip(reads + 1), reads, out=times, where=times != 0)
+        for marks in (self._hit_times, self._hit_ages):
+            marks[:] = [time and max(time - reads, 1) for time in marks]
+
     def _oldest_first(self, held: Holdings, places: np.ndarray) -> np.ndarray:
         return places[np.argsort(self._used[held.blocks[places]], kind="stable")]
 
@@ -234,8 +249,9 @@ class Policy:
         missing = int(blocks.max(initial=0)) + 1 - len(self._state)
         if missing > 0:
             length = len(self._state) + missing + min(len(self._state) // 4, _MOST_GROWTH)
-            for array in (self._used, self._used_before, self._state):
-                array.resize(length, refcheck=False)  # in place: a copy would take long
+            self._used = sparse.lengthened(self._used, length)
+            self._used_before = sparse.lengthened(self._used_before, length)
+            self._state = sparse.lengthened(self._state, length)
 
 
 def _until(places: np.ndarray, sizes: np.ndarray, amount: float) -> np.ndarray:

@@ -157,6 +157,14 @@ def test_residents_are_not_stale_while_a_plan_reaches_others_as_old(reached):
     assert any(block < 80 for block in shelf.victims(5, capacity=90)) != reached
 
 
+@pytest.mark.parametrize("name", ["shuffled", "change"])
+def test_turning_the_clock_back_changes_nothing(name, monkeypatch):
+    trace = simulate.TRACES[name](FILES)
+    usual = fetched_share(trace)
+    monkeypatch.setattr("cachefs.plan.policy._LATEST_TIME", 2 * FILES)
+    assert fetched_share(trace) == pytest.approx(usual, abs=0.02)
+
+
 def test_the_record_of_hits_stays_short_and_keeps_the_latest(monkeypatch):
     monkeypatch.setattr("cachefs.plan.policy._MOST_HIT_MARKS", 8)
     policy = Policy()
