@@ -2,8 +2,8 @@
 
 Any keeper thread may call. `lock` guards the follower, its plans, the policy and the room, and may
 be taken before `tables.lock` but never after. Feeding waits for it, so nothing done under it may
-take longer in a larger cache: a ranking takes one *slice* of the blocks, and a long plan is
-indexed by a thread of its own.
+take longer in a larger cache: a ranking takes one *slice* of the blocks and lets go of the lock
+while it gathers them, and a long plan is indexed by a thread of its own.
 """
 
 from __future__ import annotations
@@ -122,7 +122,6 @@ class Usage:
                 self._turn += 1
             if len(blocks):
                 break
-            time.sleep(0)  # for whoever waits for the lock
         return blocks
 
     def note_stored(self, blocks: int, size_bytes: int) -> None:
@@ -206,6 +205,15 @@ class Usage:
         return self._stored_blocks // _SLICE_BLOCKS + 1
 
     def _stock(self) -> Stock:
+        plans = [plan for plan in self.follower.plans if plan.is_live and plan.sealed]
+        has_parts = self._has_parts
+        self.lock.release()
+        try:
+            return self._gather(plans, has_parts)
+        finally:
+            self.lock.acquire()
+
+    def _gather(self, plans: list[Plan], has_parts: bool) -> Stock:
         tables, slices = self._tables, self._slices
         runs = np.asarray(tables.block_segment).reshape(-1, _RUN_ROWS)
         first, end = self._turn % slices, tables.counts[BLOCKS] // _RUN_ROWS + 1
@@ -218,7 +226,8 @@ class Usage:
         sizes = np.asarray(disk_bytes(np.asarray(tables.block_length)[blocks].astype(np.int64)))
         if slices > 1:
             sizes = (sizes * (self._stored_bytes / max(sizes.sum(), 1))).astype(np.int64)
-        is_open = tables.are_open(nodes)
+        next_places = {plan: plan.next_places(entries) for plan in plans}
+        is_open = tables.are_open(nodes)  # afterwards, or a file opened meanwhile would be neither
         return Stock(
             blocks=blocks,
             sizes=sizes,
@@ -227,5 +236,6 @@ class Usage:
             dead=tables.have(nodes, RETIRED) & ~is_open,
             open_file=np.where(is_open, nodes, 0),
             thinning=slices,
-            keys=self._keys(entries, blocks) if self._has_parts else None,
+            keys=self._keys(entries, blocks) if has_parts else None,
+            next_places=next_places,
         )

@@ -59,8 +59,8 @@ class Status:
         self._space.measure()
         with usage.lock:
             usage.catch_up()
-            plans = [self._plan(plan, caller) for plan in usage.follower.plans]
-            look_ahead = self._look_ahead()
+            listed, look_ahead = list(usage.follower.plans), self._look_ahead()
+        plans = [self._plan(plan, caller) for plan in listed]
         opens = {tier: max(board.total(counter), 0) for tier, counter in _TIERS.items()}
         asked = {"ram": board.total(Count.FED_BYTES)}
         asked |= {tier: board.total(counter) for tier, counter in ASKED.items()}
@@ -136,11 +136,13 @@ class Status:
 
     def _plan(self, plan: Plan, caller: Caller | None) -> dict[str, Any]:
         tables = self._state.tables
-        ahead = plan.files[plan.front : plan.front + _MOST_POSITIONS_COUNTED]
+        with self._usage.lock:
+            front, fetched_to = plan.front, plan.fetched_to
+            ahead = plan.files[front : front + _MOST_POSITIONS_COUNTED]
+            is_whole = plan.are_whole(slice(front, front + len(ahead)))
         nodes = tables.nodes_of(ahead)
         stored = tables.how_stored(nodes) >= Stored.START
-        is_whole = plan.are_whole(slice(plan.front, plan.front + len(ahead)))
-        dealt_with = np.arange(len(ahead)) < plan.fetched_to - plan.front
+        dealt_with = np.arange(len(ahead)) < fetched_to - front
         ready = np.where(is_whole, stored | (nodes == 0) & dealt_with, dealt_with)
         may_see = caller is None or caller.is_owner or caller.uid == plan.uid
         return {
@@ -150,7 +152,7 @@ class Status:
             "state": plan.state,
             "files": len(plan),
             "has_parts": plan.parts is not None,
-            "position": plan.front,
+            "position": front,
             "stored_ahead": int(np.argmin(np.append(ready, False))),
             "fed_ahead": int((np.asarray(tables.fed)[nodes[is_whole]] == FED).sum()),
             "accuracy": plan.predicted / plan.opens if plan.opens else None,

@@ -210,13 +210,19 @@ class Follower:
                 self._predecessors[plan] = earlier
         return [other for other in earlier if other.is_live]
 
-    def next_use(self, files: np.ndarray) -> np.ndarray:
-        """For ascending files, about how many opens away each one's next use is, or infinity."""
+    def next_use(
+        self, files: np.ndarray, places_in: Callable[[Plan], np.ndarray] | None = None
+    ) -> np.ndarray:
+        """For ascending files, about how many opens away each one's next use is, or infinity.
+
+        `places_in` gives a plan's `next_places` of them, perhaps as they were a moment ago.
+        """
         self.renew_indexes()
         distance = np.full(len(files), np.inf, np.float32)
         for plan, delay in self.delays().items():
-            positions = plan.find_all(files, plan.rear, unless=SEEN)
-            np.minimum(distance, positions - plan.rear + delay, out=distance, where=positions >= 0)
+            places = places_in(plan) if places_in else plan.next_places(files)
+            away = np.maximum(places - plan.rear, 0) + delay
+            np.minimum(distance, away, out=distance, where=places >= 0)
         return distance
 
     def next_use_of_parts(self, starts: np.ndarray, stops: np.ndarray, window: int) -> np.ndarray:

@@ -177,6 +177,10 @@ class Plan:
         found = found[np.searchsorted(files, files)] if len(at) else found  # a file may recur
         return np.where(found < len(self), found, -1)
 
+    def next_places(self, files: np.ndarray) -> np.ndarray:
+        """Where each of these, which ascend, is yet to be read, or -1. If sealed, needs no lock."""
+        return self.find_all(files, self.rear, unless=SEEN)
+
     def unseen(self, start: int, stop: int) -> np.ndarray:
         """The positions in a range that nobody has opened yet."""
         return start + np.flatnonzero(self.marks[start:stop] & SEEN == 0)

@@ -6,21 +6,23 @@ a plan is fetched ahead only up to its *share*: the room is divided equally amon
 user's part among that user's plans, with what one does not need going to the others. Eviction
 keeps to the same division among users.
 
-The daemon and the simulator both take every such decision from here. The caller serialises calls.
+The daemon and the simulator both take every such decision from here. The caller serialises calls,
+but may let others in while `stock` runs, which takes long.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from cachefs.plan import sparse
 from cachefs.plan.follower import Follower
 from cachefs.plan.parts import PAGE_BYTES
-from cachefs.plan.plan import FOLLOWING, SEEN, Plan
+from cachefs.plan.plan import FOLLOWING, Plan
 from cachefs.plan.policy import Holdings, Policy, Pressure, Users
 
 WINDOW_SHARE = 0.10  # of a plan's share: what look-ahead may take even from blocks needed later
@@ -44,6 +46,11 @@ class Stock(NamedTuple):
     open_file: np.ndarray
     thinning: float = 1.0
     keys: tuple[np.ndarray, np.ndarray] | None = None  # see `parts`; only if a plan has any
+    next_places: Mapping[Plan, np.ndarray] = {}  # `Plan.next_places`, where known already
+
+    def places_in(self, plan: Plan) -> np.ndarray:
+        places = self.next_places.get(plan)
+        return plan.next_places(self.files) if places is None else places
 
 
 class Allowance(NamedTuple):
@@ -67,11 +74,11 @@ class Room:
         self._pinned_bytes = 0  # as of the last ranking
         self._numbers: dict[int, int] = {}  # by uid, from 1
         self._strayed_at: dict[int, float] = {}  # by uid
-        self._stray_reader = np.zeros(0, np.uint16)  # by file: who opened it last, outside any plan
+        self._stray_reader = sparse.zeros(0, np.uint16)  # by file: its last reader, if unplanned
 
     def note_opens(self, files: np.ndarray, uids: np.ndarray, predicted: np.ndarray) -> None:
         self._grow(int(files.max(initial=0)) + 1)
-        self._stray_reader[files] = 0
+        self._stray_reader[files[self._stray_reader[files] != 0]] = 0
         for uid in set(uids[~predicted].tolist()):
             self._strayed_at[uid] = self._clock()
             self._stray_reader[files[~predicted & (uids == uid)]] = self._number(uid)
@@ -153,7 +160,8 @@ class Room:
         if free_bytes >= capacity_bytes // 16 or not running:
             return Allowance(free_bytes, {plan: free_bytes // len(running) for plan in running})
         stock, held = self._survey(capacity_bytes)
-        horizon = max(plan.remaining for plan in running)
+        running = [plan for plan in self._follower.plans if plan.state == FOLLOWING]
+        horizon = max((plan.remaining for plan in running), default=0)
         spare = self._policy.spare_bytes(held, self._pressure(capacity_bytes), horizon)
         shares, stored = self._shares(stock, capacity_bytes), _stored_ahead(stock, running)
         each = {plan: shares[plan] - stored[plan] - on_its_way // len(running) for plan in running}
@@ -213,7 +221,7 @@ class Room:
     def _survey(self, capacity_bytes: int) -> tuple[Stock, Holdings]:
         stock = self._stock()
         self._pinned_bytes = int(stock.sizes[stock.pinned].sum())
-        next_use = self._follower.next_use(stock.files)
+        next_use = self._follower.next_use(stock.files, stock.places_in)
         if stock.keys:
             of_parts = self._follower.next_use_of_parts(*stock.keys, self.window(capacity_bytes)[0])
             next_use = np.minimum(next_use, of_parts)
@@ -238,14 +246,14 @@ class Room:
 
     def _grow(self, file_count: int) -> None:
         if file_count > len(self._stray_reader):
-            self._stray_reader.resize(file_count + (1 << 16), refcheck=False)
+            self._stray_reader = sparse.lengthened(self._stray_reader, file_count + (1 << 16))
 
 
 def _stored_ahead(stock: Stock, plans: list[Plan]) -> dict[Plan, int]:
     """The unpinned bytes that each plan holds of the files that it has yet to open."""
     stored = {}
     for plan in plans:
-        listed = plan.find_all(stock.files, plan.rear, unless=SEEN) >= 0
+        listed = stock.places_in(plan) >= 0
         stored[plan] = int(stock.sizes[listed & ~stock.pinned].sum())
     return stored
 
