@@ -6,9 +6,12 @@ worker, at the end of a plan, or when files begin to come round again.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from cachefs.plan import sparse
 
 OPEN_DTYPE = np.dtype([("entry", "<u4"), ("thread", "<u4"), ("uid", "<u4"), ("predicted", "?")])
 
@@ -40,8 +43,8 @@ class Trail:
 class Trails:
     def __init__(self) -> None:
         self._by_thread: dict[int, Trail] = {}  # oldest first
-        self._opens = self._pass_start = 1
-        self._opened_as = np.zeros(0, np.int64)  # by entry: the number of its latest open
+        self._is_opened = sparse.zeros(0, np.bool_)  # by entry: in this pass
+        self._latest: list[int] = []  # the entries of the last few opens
 
     def unexplained(self) -> list[Trail]:
         """Oldest first."""
@@ -64,18 +67,21 @@ class Trails:
 
     def _new_pass(self, entries: np.ndarray) -> int:
         """Where among these opens the files start to come again; their number if they do not."""
-        missing = int(entries.max()) + 1 - len(self._opened_as)
-        if missing > 0:
-            self._opened_as = np.pad(self._opened_as, (0, missing + len(self._opened_as) // 4))
-        numbers = self._opens + np.arange(len(entries))
+        if entries.max() >= len(self._is_opened):
+            self._is_opened = sparse.lengthened(self._is_opened, int(entries.max()) + 1)
         files, firsts = np.unique(entries, return_index=True)
-        before = self._opened_as[files]
-        again = firsts[(before >= self._pass_start) & (numbers[firsts] - before > _REOPEN_DISTANCE)]
-        self._opened_as[entries] = numbers
-        self._opens += len(entries)
-        if len(again):
-            self._pass_start = int(numbers[again.min()])
-        return int(again.min(initial=len(entries)))
+        last_at = {entry: at for at, entry in enumerate(self._latest, -len(self._latest))}
+        again = (
+            at
+            for at in np.sort(firsts[self._is_opened[files]]).tolist()
+            if at - last_at.get(int(entries[at]), -math.inf) > _REOPEN_DISTANCE
+        )
+        turn = next(again, len(entries))
+        if turn < len(entries):
+            self._is_opened[:] = False
+        self._is_opened[entries[turn % len(entries) :]] = True
+        self._latest = (self._latest + entries[-_REOPEN_DISTANCE:].tolist())[-_REOPEN_DISTANCE:]
+        return turn
 
     def _extend(self, opens: np.ndarray, now: float) -> None:
         opens = opens[np.argsort(opens["thread"], kind="stable")]
