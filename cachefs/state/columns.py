@@ -19,6 +19,7 @@ ENTRIES, NODES, BLOCKS, TEXT, PROFILES, FIXED = range(6)
 # that many share: the 512-byte blocks beyond `size // 512`, links, uid, gid and rdev. None changes.
 NODE_ATTRS, PROFILE = struct.Struct("<QQqqqII"), struct.Struct("<QIIII")
 GROUP_ROWS = 1 << 12
+MOST_GROUPS = (1 << 32) // GROUP_ROWS
 
 # Bits of `node_flags`.
 RETIRED = 1  # no name leads here any more; open files still may
@@ -124,8 +125,8 @@ TABLES = (
     Declared("checked_at", "d", ENTRIES),  # when the origin was asked; 0: not in this mount
     Declared("has_pins", "B", FIXED),  # else `entry_pinned` is left unread, and so takes no RAM
     # For each group of entries, bounds on their parents, which let a search pass over it.
-    Declared("least_parent", "I", FIXED, width=(1 << 32) // GROUP_ROWS),
-    Declared("most_parent", "I", FIXED, width=(1 << 32) // GROUP_ROWS),
+    Declared("least_parent", "I", FIXED, width=MOST_GROUPS),
+    Declared("most_parent", "I", FIXED, width=MOST_GROUPS),
     # Nodes
     Declared("node_attrs", "B", NODES, width=NODE_ATTRS.size, lasting=True),
     Declared("node_entry", "I", NODES, lasting=True),  # one of its names
@@ -155,6 +156,9 @@ TABLES = (
     Declared("entry_sent", "B", ENTRIES, Writer.FEEDER),
     Declared("node_asked", "B", NODES),
     Declared("node_sent", "B", NODES, Writer.FEEDER),
+    # For each group of rows, whether any was ever asked for. The others are left unread.
+    Declared("entry_groups_asked", "B", FIXED, width=MOST_GROUPS),
+    Declared("node_groups_asked", "B", FIXED, width=MOST_GROUPS),
     # Hash indexes (see `Index`): entries by folder and name, nodes by inode number, and blocks that
     # are not the first of their file by node and zone.
     Declared("name_heads", "I", ENTRIES),

@@ -300,9 +300,11 @@ class Editor:
     def ask_to_forget(self, kind: int, rows: np.ndarray | int) -> None:
         """Count up, past what has been sent, for these ENTRIES or NODES."""
         prefix = "entry" if kind == ENTRIES else "node"
-        asked, sent = (np.asarray(self._tables.writable[prefix + n]) for n in ("_asked", "_sent"))
+        names = (f"{prefix}_{name}" for name in ("asked", "sent", "groups_asked"))
+        asked, sent, groups = (np.asarray(self._tables.writable[name]) for name in names)
         chosen = np.atleast_1d(rows)
         with self._lock:
+            groups[chosen // GROUP_ROWS] = True
             counts = asked[chosen] + np.uint8(1)
             asked[chosen] = counts + (counts == sent[chosen])
 

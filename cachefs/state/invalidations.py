@@ -12,10 +12,10 @@ from collections import deque
 
 import numpy as np
 
-from cachefs.state.columns import ENTRIES, NODES, Flag
+from cachefs.state.columns import ENTRIES, GROUP_ROWS, NODES, Flag
 from cachefs.state.mount import MountState
 from cachefs.state.ordering import fence
-from cachefs.state.tables import Tables
+from cachefs.state.tables import Tables, runs_of
 
 SHORT_TIMEOUT_S = 1.0  # for names that are absent
 
@@ -26,13 +26,15 @@ _MOST_ABSENT = 4096
 def unsent(tables: Tables, kind: int) -> list[int]:
     """The ENTRIES or NODES that the kernel has yet to be told to forget."""
     columns = (
-        (tables.entry_asked, tables.entry_sent)
+        (tables.entry_asked, tables.entry_sent, tables.entry_groups_asked)
         if kind == ENTRIES
-        else (tables.node_asked, tables.node_sent)
+        else (tables.node_asked, tables.node_sent, tables.node_groups_asked)
     )
-    asked, sent = (np.asarray(column) for column in columns)
+    asked, sent, groups = (np.asarray(column) for column in columns)
     rows = tables.counts[kind]
-    return np.flatnonzero(asked[:rows] != sent[:rows]).tolist()
+    runs = runs_of(groups[: rows // GROUP_ROWS + 1], 0, rows)
+    found = (run.start + np.flatnonzero(asked[run] != sent[run]) for run in runs)
+    return [row for each in found for row in each.tolist()]
 
 
 class Invalidations:

@@ -27,6 +27,7 @@ from xxhash import xxh32_intdigest
 from cachefs import limits
 from cachefs.attrs import Attrs
 from cachefs.errors import changed_at_origin
+from cachefs.state.board import FEEDER_LANE
 from cachefs.state.columns import (
     BARS_LOOKUP,
     BARS_OPEN,
@@ -81,6 +82,15 @@ def rows_that_fit(lanes: int) -> int:
     return int(room_bytes) // row_bytes // 64 * 64
 
 
+def runs_of(is_chosen: np.ndarray, start: int, stop: int) -> Iterator[slice]:
+    """The rows between these two that lie in chosen groups, of which the first is `start`'s."""
+    changes = np.flatnonzero(np.diff(is_chosen, prepend=0, append=0))
+    edges = (start // GROUP_ROWS + changes) * GROUP_ROWS
+    for begin, end in edges.clip(start, stop).reshape(-1, 2).tolist():
+        for row in range(begin, end, _BATCH_ROWS):
+            yield slice(row, min(row + _BATCH_ROWS, end))
+
+
 class Tables:
     if TYPE_CHECKING:
 
@@ -98,6 +108,9 @@ class Tables:
             setattr(
                 self, column.name, view.toreadonly() if column.writers == Writer.KEEPER else view
             )
+
+        # The feeder opens nothing, and even reading its counts would make them take RAM.
+        self._opens = [counts for lane, counts in enumerate(self.opens) if lane != FEEDER_LANE]
 
         # Single fields of `node_attrs`.
         self.inodes = self.node_attrs.cast("Q")[:: NODE_ATTRS.size // 8]
@@ -184,13 +197,10 @@ class Tables:
     def _runs_with_parents(self, folders: np.ndarray, start: int = 0) -> Iterator[slice]:
         """Where the children of these, which ascend, may be."""
         count = self.counts[ENTRIES]
-        groups = slice(first := start // GROUP_ROWS, count // GROUP_ROWS + 1)
+        groups = slice(start // GROUP_ROWS, count // GROUP_ROWS + 1)
         least, most = np.asarray(self.least_parent)[groups], np.asarray(self.most_parent)[groups]
         may_hold = folders.searchsorted(least) < folders.searchsorted(most, "right")
-        edges = (first + np.flatnonzero(np.diff(may_hold, prepend=0, append=0))) * GROUP_ROWS
-        for begin, end in edges.clip(start, count).reshape(-1, 2).tolist():
-            for row in range(begin, end, _BATCH_ROWS):
-                yield slice(row, min(row + _BATCH_ROWS, end))
+        return runs_of(may_hold, start, count)
 
     def pinned(self) -> np.ndarray:
         """The entries that are."""
@@ -256,10 +266,10 @@ class Tables:
             node = self.inode_links[node]
 
     def open_count(self, node: int) -> int:
-        return sum(lane[node] for lane in self.opens) & 0xFFFF
+        return sum(lane[node] for lane in self._opens) & 0xFFFF
 
     def are_open(self, nodes: np.ndarray) -> np.ndarray:
-        return np.sum([np.asarray(lane)[nodes] for lane in self.opens], 0, np.uint16) != 0
+        return np.sum([np.asarray(lane)[nodes] for lane in self._opens], 0, np.uint16) != 0
 
     # Blocks
 

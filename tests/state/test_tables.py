@@ -22,6 +22,7 @@ from cachefs.state.columns import (
     Writer,
 )
 from cachefs.state.editor import Editor
+from cachefs.state.invalidations import unsent
 from cachefs.state.tables import Stored, Tables
 
 
@@ -291,6 +292,14 @@ def test_a_change_that_a_checkpoint_would_show_is_marked(tables, editor):
     revision = editor.revision
     editor.mark(node, HELD), editor.count_writer(node, 1), editor.trust(ROOT, 2.0, 3.0)
     assert editor.revision == revision
+
+
+def test_invalidations_are_found_in_whichever_groups_they_lie(tables, editor):
+    editor.set_count(NODES, 20_000)
+    editor.ask_to_forget(NODES, np.array([4095, 4096, 19_999]))
+    editor.ask_to_forget(ENTRIES, ROOT)
+    tables.node_sent[4096] = tables.node_asked[4096]
+    assert (unsent(tables, NODES), unsent(tables, ENTRIES)) == ([4095, 19_999], [ROOT])
 
 
 def test_full_tables_refuse_rather_than_overflow(tables, editor):
