@@ -27,7 +27,7 @@ POINTS = {
     "commit the metadata": "cachefs.store.metadata:Metadata.commit",
     "load a column": "cachefs.store.snapshot:load_array",
     "verify a column": "cachefs.store.snapshot:verify_array",
-    "vacate rows": "cachefs.state.editor:Editor._note_vacant",
+    "vacate rows": "cachefs.state.rows:Rows._note_vacant",
     "watch a folder": "cachefs.linux:inotify_add_watch",
     "replace the label": "os:replace",
     "list extended attributes": "os:listxattr",

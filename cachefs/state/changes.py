@@ -24,9 +24,11 @@ class Changes:
         self._copies: dict[tuple[str, int], bytes] = {}
         self._taken: dict[str, set[int]] = {}
         self._lengths: dict[str, int] = {}
+        self.count = 0  # of all that were ever noted
 
     def note(self, name: str, row: int, count: int = 1) -> None:
         """Before these rows are written."""
+        self.count += 1
         start = row * (row_bytes := self._row_bytes[name])
         for page in range(start // PAGE_BYTES, (start + count * row_bytes - 1) // PAGE_BYTES + 1):
             self._changed[name].add(page)
@@ -35,6 +37,7 @@ class Changes:
 
     def note_all(self, name: str, rows: np.ndarray) -> None:
         """Likewise."""
+        self.count += 1
         row_bytes, rows = self._row_bytes[name], np.atleast_1d(rows)
         if PAGE_BYTES % row_bytes:  # a row may lie on two pages
             starts = rows.astype(np.int64) * row_bytes

@@ -141,7 +141,7 @@ TABLES = (
     Declared("fed", "B", NODES, Writer.KEEPER | Writer.FEEDER | Writer.SERVER),
     Declared("told_until", "f", NODES, Writer.SERVER),  # a hint: the kernel needs no lookup
     Declared("in_kernel", "B", NODES, Writer.KEEPER | Writer.FEEDER),  # only of a retired node
-    # How often nodes' rows had been given back: by now, and when each node was made.
+    # Counts up whenever rows may pass to other files; and its value when each node was made.
     Declared("turnovers", "I", FIXED),  # while 0, the next is left unread, and so takes no RAM
     Declared("node_generation", "I", NODES),
     # Blocks

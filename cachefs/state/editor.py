@@ -1,4 +1,4 @@
-"""The tables' owner: every change that the keeper makes to them is one of these methods.
+"""The tables' owner: the keeper changes them only through these methods and those of `rows`.
 
 Each takes `tables.lock`, and tells `changes` before it writes to a lasting column. Other processes
 read meanwhile, so a row is filled before anything points to it, and a row passes to another file
@@ -8,12 +8,10 @@ statements leaves tables that `reindex` makes whole.
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import math
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,15 +39,14 @@ from cachefs.state.columns import (
     TEXT,
     UNPROVEN,
     UNSURE,
-    Writer,
 )
 from cachefs.state.index import Index
-from cachefs.state.memory import Column, release
+from cachefs.state.memory import release
 from cachefs.state.names import NameBatch
 from cachefs.state.ordering import fence
 from cachefs.state.parallel import run_all
+from cachefs.state.rows import Rows
 from cachefs.state.tables import GOLDEN, Tables
-from cachefs.state.vacancies import Vacancies
 
 Name = tuple[int, bytes]  # a folder's entry, and a name in it
 
@@ -63,6 +60,7 @@ class Editor:
         self._columns = columns = SimpleNamespace(**tables.writable)
         self._arrays = {name: array for name, (array, _) in self.lasting_columns().items()}
         self.changes = Changes(self._arrays)
+        self.rows = Rows(tables, self._arrays, self.changes)
         names = columns.name_heads, columns.name_links, columns.name_mask
         inodes = columns.inode_heads, columns.inode_links, columns.inode_mask
         zones = columns.block_heads, columns.block_links, columns.block_mask
@@ -72,12 +70,13 @@ class Editor:
         )
         self._by_inode = Index(inodes, self._inode_codes, _NODES_PER_BUCKET)
         self._profiles: dict[bytes, int] = {}
-        self.revision = 0  # counts up when a checkpoint would differ
-        self._vacancies = {kind: Vacancies() for kind in (ENTRIES, NODES, BLOCKS, TEXT, PROFILES)}
-        self._revived: dict[int, np.ndarray] = {}  # by kind, while `noting_revivals`
         self.deaths = 0  # counts up when a name loses its node
-        self.era = 0  # counts up when an entry that is merely remembered may become another's
         self.placements = 0  # counts up when a block is stored, moved or forgotten
+
+    @property
+    def revision(self) -> int:
+        """Counts up when a checkpoint would differ."""
+        return self.changes.count
 
     # As a keeper starts
 
@@ -139,9 +138,9 @@ class Editor:
         with self._lock:
             entry = self._tables.find(folder, name)
             if not entry:
-                entry = self._take(ENTRIES, 1, self._columns.entry_parent)
+                entry = self.rows.take(ENTRIES)
                 self.place_entry(entry, folder, name)
-            self._revive(ENTRIES, entry)
+            self.rows.revive(ENTRIES, entry)
             return entry
 
     def ensure_entries(self, folders: np.ndarray, names: list[bytes]) -> np.ndarray:
@@ -155,14 +154,13 @@ class Editor:
                     entries = batch.find(self._tables)
             for i in np.flatnonzero(entries == 0).tolist():  # two names with one hash
                 entries[i] = self.ensure_entry(int(folders[i]), names[i])
-            self._revive(ENTRIES, np.append(entries, folders))
+            self.rows.revive(ENTRIES, np.append(entries, folders))
         return entries
 
     def _add_entries(self, batch: NameBatch, chosen: np.ndarray) -> np.ndarray:
-        columns = self._columns
         text, starts = batch.text_of(chosen)
-        place = self._append(TEXT, len(text), columns.text)
-        first = self._append(ENTRIES, len(chosen), columns.entry_parent)
+        place = self.rows.append(TEXT, len(text))
+        first = self.rows.append(ENTRIES, len(chosen))
         rows = np.arange(first, first + len(chosen), dtype=np.uint32)
         self.changes.note("text", place, len(text))
         self._arrays["text"][place : place + len(text)] = text
@@ -179,7 +177,7 @@ class Editor:
     def place_entry(self, entry: int, folder: int, name: bytes) -> None:
         """Give an entry, and so all below it, a new place in the tree."""
         with self._lock:
-            self._revive(ENTRIES, [entry, folder])
+            self.rows.revive(ENTRIES, [entry, folder])
             self._unlink(entry)
             self._put("entry_name", entry, self.add_text(name))
             self._put("entry_hash", entry, digest := xxh32_intdigest(name))
@@ -191,14 +189,14 @@ class Editor:
     def point(self, entry: int, node: int) -> None:
         """Have the name lead to `node`, or with 0 to nothing."""
         with self._lock:
-            self._revive(ENTRIES, entry)
-            self._revive(NODES, node)
+            self.rows.revive(ENTRIES, entry)
+            self.rows.revive(NODES, node)
             self.deaths += bool(self._columns.entry_node[entry] and not node)
             self._put("entry_node", entry, node)
 
     def set_pinned(self, entries: np.ndarray, pinned: int | np.ndarray) -> None:
         with self._lock:
-            self._revive(ENTRIES, entries)
+            self.rows.revive(ENTRIES, entries)
             self._columns.has_pins[0] = True
             self._put_all("entry_pinned", entries, pinned)
 
@@ -227,10 +225,10 @@ class Editor:
         """`target`: of a symlink. The entry does not lead to the node until `point`."""
         columns = self._columns
         with self._lock:
-            node = self._take(NODES, 1, columns.node_entry)
+            node = self.rows.take(NODES)
             if columns.turnovers[0]:
                 columns.node_generation[node] = columns.turnovers[0]
-            self._revive(ENTRIES, entry)
+            self.rows.revive(ENTRIES, entry)
             self._set_attrs(node, attrs)
             self._put("node_entry", node, entry)
             self._set_flags(node, 0)  # a vacant row counts as retired
@@ -257,7 +255,7 @@ class Editor:
 
     def set_main_name(self, node: int, entry: int) -> None:
         with self._lock:
-            self._revive(ENTRIES, entry)
+            self.rows.revive(ENTRIES, entry)
             self._put("node_entry", node, entry)
 
     def set_identity(self, node: int, identity: int) -> None:
@@ -316,7 +314,7 @@ class Editor:
         with self._lock:
             if not columns.node_stamp[node]:
                 if tables.sizes[node] and not columns.node_data[node]:
-                    first = self._take(BLOCKS, 1, columns.block_node)
+                    first = self.rows.take(BLOCKS)
                     self._put("block_node", first, node)
                     self._put("node_data", node, first)
                 fence()
@@ -347,7 +345,7 @@ class Editor:
                 )
                 row = min(idle, default=(0, 0))[1]  # the nearest: the policy remembers it by row
             is_new = not row
-            row = row or self._take(BLOCKS, 1, columns.block_node)
+            row = row or self.rows.take(BLOCKS)
             self._set_span(row, span)
             self._put("block_node", row, node)
             if is_new:
@@ -380,29 +378,16 @@ class Editor:
 
     def add_text(self, value: bytes) -> int:
         with self._lock:
-            place = self._take(TEXT, 2 + len(value), self._columns.text)
+            place = self.rows.take(TEXT, 2 + len(value))
             self._put_bytes("text", place, len(value).to_bytes(2, "little") + value)
             return place
 
-    # Giving rows back
-
-    @contextlib.contextmanager
-    def noting_revivals(self) -> Iterator[None]:
-        """Rows that anybody takes up meanwhile are not withdrawn."""
-        rows = len(self._columns.entry_node)
-        with self._lock:
-            self._revived = {kind: np.zeros(rows, bool) for kind in (ENTRIES, NODES)}
-            self.era += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._revived = {}
+    # Before `rows.vacate`
 
     def withdraw_nodes(self, nodes: np.ndarray) -> np.ndarray:
         """Put unused nodes beyond finding. Returns those that have not been revived."""
         with self._lock:
-            nodes = nodes[~self._revived[NODES][nodes]]
+            nodes = self.rows.unrevived(NODES, nodes)
             named = nodes[np.asarray(self._tables.modes)[nodes] != 0]
             self._by_inode.remove_many(named)
             return nodes
@@ -410,7 +395,7 @@ class Editor:
     def withdraw_entries(self, entries: np.ndarray) -> np.ndarray:
         """Likewise."""
         with self._lock:
-            entries = entries[~self._revived[ENTRIES][entries]]
+            entries = self.rows.unrevived(ENTRIES, entries)
             for entry in entries.tolist():
                 self._unlink(entry)
             return entries
@@ -421,56 +406,6 @@ class Editor:
             self._by_zone.remove_many(rows[self._tables.starts(rows) != 0])
             self._put_all("node_data", self._arrays["block_node"][rows], 0)
 
-    def vacate(self, kind: int, rows: np.ndarray) -> None:
-        """Wipe withdrawn rows, for other files to have, and give back the RAM that they fill."""
-        tables, arrays = self._tables, self._arrays
-        with self._lock:
-            places = rows[:0]
-            if kind == ENTRIES:
-                self.era += 1
-                places = arrays["entry_name"][rows]
-            elif kind == NODES:
-                self._columns.turnovers[0] += 1
-                places = arrays["node_data"][rows[tables.kinds(rows) == stat.S_IFLNK]]
-                self._put_all("node_flags", rows, RETIRED)
-            for name, array in self._wiped(kind):
-                used = rows[array[rows].reshape(len(rows), -1).any(1)]
-                self._put_all(name, used, 0) if name in arrays else array.put(used, 0)
-            self._note_vacant(kind, rows, np.ones(len(rows), int))
-            places = places[places != 0].astype(int)
-            lengths = 2 + arrays["text"][places] + 256 * arrays["text"][places + 1].astype(int)
-            self._note_vacant(TEXT, places, lengths)
-
-    def vacant(self, kind: int) -> np.ndarray:
-        with self._lock:
-            return self._vacancies[kind].starts()
-
-    def _wiped(self, kind: int) -> list[tuple[str, np.ndarray]]:
-        """The columns in which a vacant row has zeros. An index's heads are no rows."""
-        found = []
-        for column in TABLES:
-            name, views = column.name, self._tables.writable[column.name]
-            if column.rows == kind and name != "node_flags" and not name.endswith("_heads"):
-                lanes = views if column.writers == Writer.LANE else [self._arrays.get(name, views)]
-                found += [(name, np.asarray(lane)) for lane in lanes]
-        return found
-
-    def _note_vacant(self, kind: int, starts: np.ndarray, lengths: np.ndarray) -> None:
-        if not len(starts):
-            return
-        counts = self._columns.counts
-        counts[kind], runs = self._vacancies[kind].add(starts, lengths, counts[kind])
-        for name, array in self._wiped(kind):
-            for run in runs:
-                if kind == TEXT:  # all else is zero already
-                    self.changes.note(name, run.start, run.stop - run.start)
-                release(array[run])
-        self.revision += 1
-
-    def _revive(self, kind: int, rows: np.ndarray | list[int] | int) -> None:
-        if self._revived:
-            self._revived[kind][rows] = True
-
     def _unlink(self, entry: int) -> None:
         if parent := self._columns.entry_parent[entry]:
             self._by_name.remove(self._columns.entry_hash[entry] + parent * GOLDEN, entry)
@@ -480,26 +415,23 @@ class Editor:
         """In a lasting column."""
         self.changes.note(name, row)
         self._tables.writable[name][row] = value
-        self.revision += 1
 
     def _put_all(self, name: str, rows: np.ndarray, values: np.ndarray | int) -> None:
         self.changes.note_all(name, rows)
         self._arrays[name][rows] = values
-        self.revision += 1
 
     def _put_bytes(self, name: str, row: int, value: bytes) -> None:
         # Not pack_into, which first zeroes what another process may be reading.
         width = self._arrays[name].strides[0]
         self.changes.note(name, row, len(value) // width)
         self._tables.writable[name][row * width : row * width + len(value)] = value
-        self.revision += 1
 
     def _set_attrs(self, node: int, attrs: Attrs) -> None:
         shared = PROFILE.pack((attrs.blocks - (attrs.size >> 9)) % (1 << 64), *attrs[7:])
         if not (profile := self._profiles.get(shared)):
             if len(self._profiles) > _MOST_REMEMBERED_PROFILES:
                 self._profiles.clear()
-            profile = self._profiles[shared] = self._take(PROFILES, 1, self._columns.node_entry)
+            profile = self._profiles[shared] = self.rows.take(PROFILES)
             self._put_bytes("profiles", profile, shared)
             fence()
         self._put_bytes("node_attrs", node, NODE_ATTRS.pack(*attrs[:2], *attrs[3:7], profile))
@@ -507,7 +439,7 @@ class Editor:
     def _set_flags(self, node: int, flags: int) -> None:
         changed = self._columns.node_flags[node] ^ flags
         if changed & RETIRED:
-            self._revive(NODES, node)
+            self.rows.revive(NODES, node)
         if changed & ~HELD:
             self._put("node_flags", node, flags)
         else:
@@ -522,16 +454,6 @@ class Editor:
         columns = self._columns
         columns.least_parent[group] = min(least, columns.least_parent[group] or least)
         columns.most_parent[group] = max(most, columns.most_parent[group])
-
-    def _take(self, kind: int, count: int, column: Column) -> int:
-        return self._vacancies[kind].take(count) or self._append(kind, count, column)
-
-    def _append(self, kind: int, count: int, column: Column) -> int:
-        first = self._columns.counts[kind]
-        if first + count > len(column):
-            raise OSError(errno.ENOMEM, "more files than this machine's memory can describe")
-        self._columns.counts[kind] = first + count
-        return first
 
     def _reindex_names(self) -> None:
         tables = self._tables

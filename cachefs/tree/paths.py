@@ -38,7 +38,7 @@ class Paths:
             self._stranger, self._groups = _identity(origin, caller)
         self._searchable: dict[int, bool] = {}
         self._folders: dict[bytes, int] = {b"": ROOT}
-        self._era = self._editor.era
+        self._turnovers = self._tables.turnovers[0]
 
     @property
     def stranger_uid(self) -> int | None:
@@ -47,7 +47,7 @@ class Paths:
 
     def register(self, paths: list[bytes]) -> list[int]:
         """An entry for each path, at memory speed: whether it exists is found out later."""
-        self._forget_earlier_eras()
+        self._forget_after_turnover()
         if len(self._folders) > _MOST_REMEMBERED_FOLDERS:
             self._folders = {b"": ROOT}
         known, folders, names = self._folders, [], []
@@ -178,16 +178,16 @@ class Paths:
     def _may_search(self, entry: int) -> bool:
         if self._stranger is None:
             return True
-        self._forget_earlier_eras()
+        self._forget_after_turnover()
         if entry not in (searchable := self._searchable):
             searchable[entry] = self._ask_origin(entry, self._stranger)
         return searchable[entry]
 
-    def _forget_earlier_eras(self) -> None:
+    def _forget_after_turnover(self) -> None:
         """A session may last for longer than the entries that it has met."""
-        if self._era != (era := self._editor.era):
+        if self._turnovers != (turnovers := self._tables.turnovers[0]):
             self._searchable, self._folders = {}, {b"": ROOT}
-            self._era = era
+            self._turnovers = turnovers
 
     def _mode_lets_read(self, node: int, caller: Caller) -> bool:
         attrs = self._tables.attrs(node)

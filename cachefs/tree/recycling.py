@@ -58,7 +58,7 @@ class Recycling:
         self._is_on = deaths - self._deaths >= (1 if self._is_on else _LEAST_DEATHS)
         if self._is_on:
             self._deaths = deaths
-            with self._editor.noting_revivals():
+            with self._editor.rows.noting_revivals():
                 self._recycle()
             time.sleep((time.thread_time() - began) / _MOST_TIME_SHARE)
 
@@ -77,14 +77,14 @@ class Recycling:
         self._work.outlast()
         for kind, rows in ((BLOCKS, blocks), (NODES, nodes), (ENTRIES, entries)):
             for batch in _batches(rows, 64 * _AT_ONCE):
-                editor.vacate(kind, batch)
+                editor.rows.vacate(kind, batch)
                 time.sleep(_POLL_S)  # for whoever waits for the lock
 
     def _retired(self) -> np.ndarray:
         tables = self._tables
         with tables.lock:
             is_retired = tables.have(slice(tables.counts[NODES]), RETIRED)
-            is_retired[self._editor.vacant(NODES)] = False
+            is_retired[self._editor.rows.vacant(NODES)] = False
         return np.flatnonzero(is_retired)
 
     def _nameless(self, nodes: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ class Recycling:
         is_used, is_gone = (np.zeros(len(tables.entry_node), bool) for _ in range(2))
         with self._usage.lock, tables.lock:
             listed = [plan.files for plan in self._usage.follower.plans]
-            is_used[self._editor.vacant(ENTRIES)] = is_gone[gone] = True
+            is_used[self._editor.rows.vacant(ENTRIES)] = is_gone[gone] = True
         for entries in (np.array([ROOT]), tables.pinned(), *listed):
             is_used[entries] = True
         for nodes in tables.batches(NODES):

@@ -137,14 +137,14 @@ def test_vacated_rows_are_used_again_blank_and_the_tables_shrink(tables, editor)
         editor.unplace(rows)
         for entry, node, _ in files:
             editor.point(entry, 0), editor.clear_stamp(node), editor.mark(node, RETIRED)
-        with editor.noting_revivals():
+        with editor.rows.noting_revivals():
             for name in revived:
                 editor.ensure_entry(ROOT, name)
             nodes, entries = editor.withdraw_nodes(nodes), editor.withdraw_entries(entries)
         rows = np.flatnonzero(np.isin(tables.used(tables.block_node, BLOCKS), nodes))
         editor.withdraw_blocks(rows)
         for kind, gone in ((BLOCKS, rows), (NODES, nodes), (ENTRIES, entries)):
-            editor.vacate(kind, gone)
+            editor.rows.vacate(kind, gone)
 
     kept = make(b"kept")
     before = list(tables.counts)
@@ -331,7 +331,7 @@ def test_a_node_that_the_origin_renumbers_leaves_nothing_behind_in_the_index(tab
     kept, node = (editor.add_node(ROOT, file_attrs(7)) for _ in range(2))
     editor.update(node, file_attrs(8))
     assert list(tables.with_inode(8)) == [node]
-    with editor.noting_revivals():
-        editor.vacate(NODES, editor.withdraw_nodes(np.array([node])))
+    with editor.rows.noting_revivals():
+        editor.rows.vacate(NODES, editor.withdraw_nodes(np.array([node])))
     assert editor.add_node(ROOT, file_attrs(7)) == node
     assert list(itertools.islice(tables.with_inode(7), 3)) == [node, kept]

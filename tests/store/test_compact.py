@@ -99,7 +99,7 @@ def test_tables_that_were_saved_while_rows_were_given_back_are_compacted():
     node = editor.add_node(ROOT, Attrs(1, 9, 0, 0, 0, 0, stat.S_IFREG, 1, 0, 0, 0))
     editor.ensure_stamp(node), editor.clear_stamp(node), editor.mark(node, RETIRED)
     editor.withdraw_blocks(rows := np.array([tables.node_data[node]]))
-    editor.vacate(BLOCKS, rows)
+    editor.rows.vacate(BLOCKS, rows)
     assert compact(tables, editor, [plan])
     editor.reindex()
     assert described(tables) == before

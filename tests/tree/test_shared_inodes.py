@@ -28,8 +28,8 @@ def test_a_reader_is_not_cut_to_the_size_of_a_newer_file_with_a_lower_row():
     gone, old = add(1), add(9000)
     tell(old)
     assert inodes.opened("/f", 1, old, 1)
-    with editor.noting_revivals():
-        editor.vacate(NODES, editor.withdraw_nodes(np.array([gone])))
+    with editor.rows.noting_revivals():
+        editor.rows.vacate(NODES, editor.withdraw_nodes(np.array([gone])))
     new = add(10)
     assert new < old
     inodes.opened("/f", 2, new, 1)  # it took the name between the lookup and the open
