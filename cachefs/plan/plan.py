@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
@@ -81,8 +82,7 @@ class Plan:
             self.parts, self._items_room = Parts(start), self._room.copy()
         if stop > len(self._room):
             spare = max(stop, len(self._room) * 3 // 2) - start
-            self._room = np.append(self.files, np.zeros(spare, np.uint32))
-            self._marks_room = np.append(self.marks, np.zeros(spare, np.uint8))
+            self._room, self._marks_room = _padded(self.files, spare), _padded(self.marks, spare)
             self._items_room = (
                 np.resize(self._items_room, start + spare) if self.parts else self._room
             )
@@ -134,9 +134,8 @@ class Plan:
         if self.parts:  # a mount that starts renumbers `files`
             np.copyto(items, self.files[: len(items)], where=items < _PART)
             self.parts.reindex(self.files[: len(items)])
-        keys = items.astype(np.uint64)
-        keys <<= np.uint64(32)
-        keys |= np.arange(len(keys), dtype=np.uint32)
+        keys = np.arange(len(items), dtype=np.uint64)
+        keys.view(np.uint32)[sys.byteorder == "little" :: 2] = items  # the upper halves
         keys.sort()
         self._keys = keys.data
         del self._replaced[:replaced]
@@ -190,8 +189,15 @@ class Plan:
 
     def rewind(self, position: int = 0) -> None:
         """Begin another pass."""
-        self.marks[:] = 0
+        if self.marks.any():  # else they take no RAM yet
+            self.marks[:] = 0
         if self.parts:
             self.parts.start_over(position)
         self.company_before, self.company = self.company, 1.0
         self.rear = self.front = self.fetched_to = position
+
+
+def _padded(array: np.ndarray, zeros: int) -> np.ndarray:
+    padded = np.zeros(len(array) + zeros, array.dtype)
+    padded[: len(array)] = array
+    return padded

@@ -479,9 +479,11 @@ class Editor:
         release(stored := tables.used(self._columns.stored_bytes, NODES))
         for batch in tables.batches(BLOCKS):
             sizes = arrays["block_size"][batch] * (arrays["block_segment"][batch] != 0)
-            np.add.at(stored, arrays["block_node"][batch], sizes.astype(np.uint64))
-            rows = np.arange(batch.start, batch.stop)
-            later.append(rows[tables.starts(rows) != 0])
+            nodes = arrays["block_node"][batch].astype(np.intp)
+            np.add.at(stored, nodes, sizes.astype(np.uint64))
+            rows = np.arange(batch.start, batch.stop, dtype=np.uint32)
+            rows = rows[arrays["node_data"].take(nodes) != rows]
+            later.append(rows[arrays["block_start"][rows] != 0])
         self._by_zone.rebuild(sum(map(len, later)), (rows for rows in later if len(rows)))
 
     def _name_codes(self, entries: np.ndarray | slice) -> np.ndarray:
