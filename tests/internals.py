@@ -27,6 +27,7 @@ POINTS = {
     "commit the metadata": "cachefs.store.metadata:Metadata.commit",
     "load a column": "cachefs.store.snapshot:load_array",
     "verify a column": "cachefs.store.snapshot:verify_array",
+    "fill a plan": "cachefs.fetch.warm:Warming._run",
     "vacate rows": "cachefs.state.rows:Rows._note_vacant",
     "watch a folder": "cachefs.linux:inotify_add_watch",
     "replace the label": "os:replace",

@@ -36,6 +36,7 @@ from cachefs.infer.inference import Inference
 from cachefs.infer.process import Starter
 from cachefs.infer.service import Service
 from cachefs.origin.folder import Origin
+from cachefs.plan.plan import Plan
 from cachefs.state.columns import ROOT, Flag
 from cachefs.state.invalidations import Invalidations
 from cachefs.state.mount import MountState
@@ -98,9 +99,11 @@ class Keeper:
         inference = Inference(starter, service)
 
         self.status = Status(state, space, usage, prefetcher, bottleneck, inference, shared, health)
+        filling: set[Plan] = set()
         warming = partial(
-            Warming, state, prefetcher, cache, space, usage, checkpoints, invalidations, health
-        )
+            Warming, state, prefetcher, cache, space, usage, checkpoints, invalidations, health,
+            filling,
+        )  # fmt: skip
         job = partial(
             Job, state, origin, tree, versions, listings, fetcher, prefetcher, cache, space, usage,
             checkpoints, invalidations, health,
@@ -111,7 +114,7 @@ class Keeper:
         )  # fmt: skip
 
         rechecks = Rechecks(inotify, tree, invalidations, checks)
-        recycling = Recycling(state, versions, readers, usage, invalidations)
+        recycling = Recycling(state, versions, readers, usage, invalidations, filling)
         replaced_files = ReplacedFiles(state.editor, handles)
         guesses = Guesses(state, origin, fetcher, cache, space, prefetcher.fetches)
         kernel_ahead = KernelAhead(state, origin.root.fd)

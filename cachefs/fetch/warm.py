@@ -54,13 +54,15 @@ class Warming:
         checkpoints: Checkpoints,
         invalidations: Invalidations,
         health: Health,
+        filling: set[Plan],
         plan: Plan,
         paths: Paths,
     ) -> None:
+        """The plan is in `filling` until this is done, even if another has taken its place."""
         self._tables, self._prefetcher, self._cache = state.tables, prefetcher, cache
         self._space, self._usage, self._checkpoints = space, usage, checkpoints
         self._invalidations, self._health, self._paths = invalidations, health, paths
-        self.plan = plan
+        self.plan, self._filling = plan, filling
         self.done = threading.Event()
         self.cancelled = False
         self._grown, self._caught_up = threading.Event(), threading.Event()
@@ -80,6 +82,7 @@ class Warming:
         self._refused = 0  # files that were left because the cache's disk takes nothing
         self.failure: Exception | None = None  # one that is not the origin's
         self.disk_failure: Exception | None = None
+        filling.add(plan)
         threading.Thread(target=self._run, name="warm", daemon=True).start()
 
     def wake(self) -> None:
@@ -123,7 +126,8 @@ class Warming:
                 self._grown.clear()
                 sealed = plan.sealed or self.cancelled
                 if self._position < len(plan):
-                    self._take(min(stop, len(plan)))
+                    with self._health.work.under_way():  # it holds nodes while it waits for room
+                        self._take(min(stop, len(plan)))
                 elif sealed:
                     break
                 elif self._backlog.wait(0, 0.005):
@@ -138,6 +142,7 @@ class Warming:
         except Exception as error:
             self.failure = error
         finally:
+            self._filling.discard(plan)
             self.done.set()
 
     def _commit(self) -> None:

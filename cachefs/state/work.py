@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 _POLL_S = 0.02
 
@@ -24,6 +25,14 @@ class Work:
 
     def end(self, ticket: int) -> None:
         self._open.discard(ticket)
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        ticket = self.begin()
+        try:
+            yield
+        finally:
+            self.end(ticket)
 
     def outlast(self) -> None:
         """Wait until all that is under way now has ended, however long that takes."""

@@ -3,7 +3,8 @@
 A number that passed to another file too early would give its holder that file's bytes. So a row is
 given up only once each who could hold it is known not to:
 
-- The tables: no name leads to a node; an entry has no node, child or pin, and is in no plan.
+- The tables: no name leads to a node; an entry has no node, child or pin, and is in no plan,
+  not even one that was dropped while a `warm` still fills it.
 - The kernel: the feeder tries to invalidate the node, and is told that there is no such inode.
 - Requests, in the servers too, and the keeper's tasks: all that were under way have ended.
 - What the keeper remembers of recent nodes has lapsed, or is dropped.
@@ -19,6 +20,7 @@ import time
 import numpy as np
 
 from cachefs.cache.usage import Usage
+from cachefs.plan.plan import Plan
 from cachefs.state.board import FEEDER_LANE
 from cachefs.state.columns import ASKED_OF_KERNEL, BLOCKS, ENTRIES, HELD, NODES, RETIRED, ROOT
 from cachefs.state.invalidations import Invalidations
@@ -41,10 +43,11 @@ class Recycling:
         readers: Readers,
         usage: Usage,
         invalidations: Invalidations,
+        filling: set[Plan],
     ) -> None:
         self._tables, self._editor, self._work = state.tables, state.editor, state.health.work
         self._versions, self._readers = versions, readers
-        self._usage, self._invalidations = usage, invalidations
+        self._usage, self._invalidations, self._filling = usage, invalidations, filling
         self._kernel_holds_nodes = FEEDER_LANE in state.roles  # else libfuse has its own numbers
         self._deaths = -1  # as of the last round, whose nodes were all found
         self._is_on = False
@@ -117,7 +120,7 @@ class Recycling:
         tables = self._tables
         is_used, is_gone = (np.zeros(len(tables.entry_node), bool) for _ in range(2))
         with self._usage.lock, tables.lock:
-            listed = [plan.files for plan in self._usage.follower.plans]
+            listed = [plan.files for plan in (*self._usage.follower.plans, *self._filling.copy())]
             is_used[self._editor.rows.vacant(ENTRIES)] = is_gone[gone] = True
         for entries in (np.array([ROOT]), tables.pinned(), *listed):
             is_used[entries] = True

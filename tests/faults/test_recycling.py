@@ -82,6 +82,8 @@ def test_a_holder_of_a_deleted_file_never_gets_anothers(data, mount, tmp_path, k
                 trigger.touch()
             for place, name in enumerate(files):
                 os.unlink((fast.path if place % 2 else data) / name)
+            if kill and number == 1:  # a command that is under way would be lost with the keeper
+                eventually(lambda: not trigger.exists() and fast.status()["errors"]["restarts"], 30)
             eventually(lambda: saved_rows(fast)[1] <= before[1] + len(held), 30)
     assert fast.status()["errors"]["internal"] == 0
     assert (fast.status()["errors"]["restarts"], trigger.exists()) == (kill, False)
@@ -181,3 +183,36 @@ def test_a_slow_listener_is_not_told_of_an_open_under_another_files_name(data, m
         os.stat(fast / "unread")
         reply, paths = channel.exchange("opens.read")
     assert (unpack_paths(paths), reply["lost"]) == ([b"kept"], 1)
+
+
+def test_a_warm_whose_plan_was_dropped_still_fetches_its_own_files(data, mount, tmp_path):
+    put_old(data / "kept", b"kept")
+    late, trigger = {f"late-{n}": os.urandom(3000) for n in range(5)}, tmp_path / "trigger"
+    trap = sabotage.command("fill a plan", sabotage.pause_once, trigger)
+    fast = mount(data, command=sabotage.with_constants(trap, SOON))
+    trigger.touch()
+    with Channel(str(fast.path)) as channel:
+
+        def announce(name, fill):
+            plan = channel.call("plan.open", name=name, fill=fill)["plan"]
+            channel.call("plan.add", pack_paths(map(os.fsencode, late)), plan=plan)
+            channel.call("plan.seal", plan=plan)
+            return plan
+
+        first = announce("first", fill=True)
+        eventually((tmp_path / "paused").exists)
+        announce("twin", fill=False)
+        channel.call("plan.cancel", names=["twin"])
+        assert not fast.status()["plans"]
+        doomed = cached_batch(data, fast, 0)
+        most = saved_rows(fast)[0]
+        for name in doomed:
+            os.unlink(fast / name)
+        eventually(lambda: saved_rows(fast)[0] < most)
+        cached_batch(data, fast, 1)
+        for name, content in late.items():
+            put_old(data / name, content)
+        (tmp_path / "paused").unlink()
+        eventually(lambda: channel.call("plan.progress", plan=first)["done"])
+        assert channel.call("plan.progress", plan=first)["fetched"] == len(late)
+    assert origin_bytes_for(fast, late) == 0
