@@ -190,6 +190,7 @@ def test_a_warm_whose_plan_was_dropped_still_fetches_its_own_files(data, mount, 
     late, trigger = {f"late-{n}": os.urandom(3000) for n in range(5)}, tmp_path / "trigger"
     trap = sabotage.command("fill a plan", sabotage.pause_once, trigger)
     fast = mount(data, command=sabotage.with_constants(trap, SOON))
+    saved_rows(fast)
     trigger.touch()
     with Channel(str(fast.path)) as channel:
 
