@@ -33,6 +33,7 @@ _BATCH_BYTES = 4 << 20
 _LINGER_S = 0.02
 _LINGER_FOR_NEIGHBOURS_S = 0.25  # a sample may come a page at a time, and each block wastes one
 _UPKEEP_S = 2.0
+_MEASURE_S = 0.1
 _RETRY_S = 1.0
 _STALLED_S = 2.0  # a cache disk that takes longer is left behind
 _READERS = 4
@@ -204,7 +205,7 @@ class BlockCache:
                     lambda: self.waiting_bytes >= _BATCH_BYTES or self._awaited > self._handled,
                     _LINGER_S if is_whole else _LINGER_FOR_NEIGHBOURS_S,
                 )
-            batch, room = {}, min(2 * _BATCH_BYTES, self._space.step_bytes or _BATCH_BYTES)
+            batch, room = {}, 2 * min(_BATCH_BYTES, self._space.step_bytes or _BATCH_BYTES)
             for key, waiting in self._waiting.items():
                 batch[key] = waiting
                 room -= disk_bytes(len(waiting.data))
@@ -221,7 +222,7 @@ class BlockCache:
             records.append(Record(row, stamp, span, self._codec.encode(data, stamp, span.start)))
         size = sum(int(disk_bytes(len(record.value))) + 64 for record in records)
         with space.lock:
-            space.measure()
+            space.measure(unless_within_s=_MEASURE_S)
             if size > space.capacity_bytes or not space.make_room(0, size):
                 raise no_room()
             rows = space.store(records)

@@ -13,6 +13,7 @@ import contextlib
 import errno
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -59,6 +60,7 @@ class Space:
         extras = (Disk(*extra, self._next_segment) for extra in self._config.extra_caches)
         self.disks = [self._main, *extras]
         self._dead: list[np.ndarray] = []  # rows of (segment, offset, length) to punch
+        self._measured_at = 0.0
         self.lock = threading.RLock()
         self.reserved_bytes = 0  # for a checkpoint under way
 
@@ -130,12 +132,15 @@ class Space:
                 self._board.count(Count.CHECKSUM_ERRORS, len(lost) * losses_are_errors)
                 self.discard(lost)
 
-    def measure(self) -> None:
+    def measure(self, unless_within_s: float = 0.0) -> None:
         """Work out the limits afresh, as others use the same disks."""
+        if time.monotonic() - self._measured_at < unless_within_s:
+            return
         promised: Counter[int] = Counter()
         for disk in self.disks:
             with self._working_on(disk):
                 disk.measure(self._config, promised)
+        self._measured_at = time.monotonic()
 
     def resize(self, size_bytes: int) -> None:
         """Of the cache folder, until the unmount."""
