@@ -25,8 +25,11 @@ class RecentNodes:
             if len(self._noted_at) > _MOST_NODES:
                 del self._noted_at[next(iter(self._noted_at))]
 
+    def s_ago(self, node: int) -> float:
+        return time.monotonic() - self._noted_at.get(node, -math.inf)
+
     def __contains__(self, node: int) -> bool:
-        return time.monotonic() - self._noted_at.get(node, -math.inf) < self._for_s
+        return self.s_ago(node) < self._for_s
 
 
 class Echoes:

@@ -1,6 +1,7 @@
 """What writes do to the cache, and what the origin's refusals do to the writer."""
 
 import errno
+import itertools
 import os
 import sqlite3
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from cachefs.tree.inotify import PAUSE_S
 from tests.harness import eventually, make_files
 from tests.semantics.sites import BLOCK, contents, fails_with, noise, opened, outcome
 
@@ -151,6 +153,29 @@ def test_a_checkpoint_does_not_push_the_dataset_out(engine, shared_site):
         os.rename(site.fast / "tmp", site.fast / "last.pth")
     assert {name: site.read_from_daemon(name) for name in files} == files
     assert site.origin_bytes() == before
+
+
+def test_the_origin_is_asked_about_a_file_only_when_our_writes_to_it_pause(slow, mount):
+    fast = mount(slow.path)
+
+    def lookups():
+        return slow.counters()["lookup"]
+
+    with opened(fast / "log", os.O_RDWR | os.O_CREAT) as fd:
+        time.sleep(2 * PAUSE_S)  # the new name is reported too
+        before, times = lookups(), []
+        for _ in range(100):
+            times.append(time.monotonic())
+            os.write(fd, b"x")
+            time.sleep(0.01)
+        asked = lookups() - before
+        pauses = sum(b - a > PAUSE_S / 2 for a, b in itertools.pairwise([*times, time.monotonic()]))
+        assert asked <= 2 * pauses
+        eventually(lambda: lookups() > before)
+        os.write(fd, b"x")
+        with open(slow.path / "log", "ab") as log:
+            log.write(b"theirs")
+        eventually(lambda: os.pread(fd, 200, 0) == b"x" * 101 + b"theirs")
 
 
 def truncate_and_write(path, content):
