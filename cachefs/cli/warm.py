@@ -331,6 +331,8 @@ def _summary(total: Report) -> str:
         f"{total['deferred']:,} left for later",
         f"{total['missing']:,} missing",
     ]
+    if total["fetched_bytes"] and not total["fetched"]:  # of files that are too large to fit
+        parts[0] = f"{format_size(total['fetched_bytes'])} fetched"
     parts[2] += f" ({total['busy']:,} being written)" if total["busy"] else ""
     parts[3] += f" ({total['forbidden']:,} not yours to read)" if total["forbidden"] else ""
     parts += [f"{total['unstored']:,} not stored"] if total["unstored"] else []

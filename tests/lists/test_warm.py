@@ -210,6 +210,13 @@ def test_data_files_are_cached_themselves_and_shards_share_a_plan(mount, data):
     assert (report["fetched"], report["cached"]) == (4, 0)
 
 
+def test_of_a_file_that_does_not_fit_the_bytes_are_told(mount, data):
+    (data / "x.npy").write_bytes(os.urandom(40 << 20))
+    fast = mount(data, "--size", "16M")
+    said = cachefs("warm", fast / "x.npy").stdout
+    assert said.split(" ", 1)[1].startswith("MiB fetched, 0 already cached, 1 left for later")
+
+
 def test_a_folder_is_listed_afresh_even_if_the_data_is_declared_immutable(mount, slow, data):
     make_files(data, ["set/a/1.jpg"])
     fast = mount(slow.path, "--ttl", "inf")
