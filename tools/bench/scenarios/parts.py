@@ -87,9 +87,7 @@ def epochs(lab: Lab) -> Table:
 
 def frames(lab: Lab) -> Table:
     """One frame from each of many videos."""
-    media = Videos(lab.scaled(40), seconds=52)
-    origin = lab.origin(lab.in_ram(media))
-    size = sum(path.stat().st_size for path in origin.backing.iterdir())
+    media, origin, size = _videos(lab)
     table = Table(
         f"PyAV takes one frame from each of {media.samples} videos of "
         f"{size / media.samples / MIB:.0f} MiB, from a 2 ms origin, through an empty cache with "
@@ -110,9 +108,7 @@ def frames(lab: Lab) -> Table:
 
 def frames_under_run(lab: Lab) -> Table:
     """One frame from each of many videos, whose order is known."""
-    media = Videos(lab.scaled(40), seconds=52)
-    origin = lab.origin(lab.in_ram(media))
-    size = sum(path.stat().st_size for path in origin.backing.iterdir())
+    media, origin, size = _videos(lab)
     table = Table(
         f"A shuffling `DataLoader` with two workers has PyAV take one frame from each of "
         f"{media.samples} videos of {size / media.samples / MIB:.0f} MiB, from a 2 ms origin, "
@@ -203,6 +199,12 @@ def object_store(lab: Lab) -> Table:
                 system.announce([dataset.name])
                 warmed.add(name, store.requests - before)
     return table
+
+
+def _videos(lab: Lab) -> tuple[Videos, SlowOrigin, int]:
+    media = Videos(lab.scaled(40), seconds=52)
+    origin = lab.origin(lab.in_ram(media))
+    return media, origin, sum(path.stat().st_size for path in origin.backing.iterdir())
 
 
 def _train(
