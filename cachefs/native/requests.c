@@ -12,6 +12,7 @@
 
 enum { NS = 1000000000 };
 static const double LONGEST_VALID_S = 1e9;
+static const uint64_t END_COOKIE = INT64_MAX; /* as in `abi.py` */
 
 struct request {
     struct loop *loop;
@@ -141,11 +142,24 @@ static bool on_getxattr(const struct request *request) {
     return (node_flags[request->node] & NO_XATTRS || before_a_write) && refuse(request, ENODATA);
 }
 
+/* No request's number recurs, so it can name the open folder. A handle's two lowest bits are its
+ * access mode, and the feeder's handle is 0. */
+static bool on_opendir(const struct request *request) {
+    uint64_t number = is_from_feeder(request) ? 0 : request->header->unique;
+    struct fuse_open_out opened = {.fh = number << 2 & INT64_MAX};
+    return answer(request, &opened, sizeof opened);
+}
+
+static bool on_readdir(const struct request *request) {
+    const struct fuse_read_in *in = BODY(request, struct fuse_read_in);
+    return in && in->offset == END_COOKIE && answer(request, NULL, 0);
+}
+
 /* The feeder's: describes the entries that it has named. See `engines/direct/priming.py`. */
 static bool on_readdirplus(const struct request *request) {
     const struct fuse_read_in *in = BODY(request, struct fuse_read_in);
     if (!in || in->fh)
-        return false;
+        return on_readdir(request);
     char *out = request->loop->decoder.expanded;
     size_t length = 0, room = LEAST(in->size, sizeof request->loop->decoder.expanded);
     uint32_t count = priming[0];
@@ -183,7 +197,6 @@ static bool on_batch_forget(const struct request *request) {
 }
 
 static bool dispatch(const struct request *request) {
-    static const struct fuse_open_out OWN_HANDLE;
     switch (request->header->opcode) {
     case FUSE_LOOKUP:
         return on_lookup(request);
@@ -201,7 +214,9 @@ static bool dispatch(const struct request *request) {
     case FUSE_RELEASEDIR:
         return has_own_handle(request) && answer(request, NULL, 0);
     case FUSE_OPENDIR:
-        return is_from_feeder(request) && answer(request, &OWN_HANDLE, sizeof OWN_HANDLE);
+        return on_opendir(request);
+    case FUSE_READDIR:
+        return on_readdir(request);
     case FUSE_READDIRPLUS:
         return on_readdirplus(request);
     case FUSE_READLINK:

@@ -78,6 +78,18 @@ def test_a_walk_is_checked_ahead_and_still_sees_what_changed(data, slow, mount):
     )
 
 
+def test_a_listing_is_whole_wherever_its_last_name_falls_in_a_reply(data, mount):
+    counts = [*range(30), *range(198, 208)]  # around a page of records, and around eight
+    folders = {f"of-{count}": {f"{n:08}" for n in range(count)} for count in counts}
+    for folder, names in folders.items():
+        (data / folder).mkdir()
+        for name in names:
+            (data / folder / name).touch()
+    fast = mount(data)
+    for folder, names in folders.items():
+        assert sorted(os.listdir(fast / folder)) == sorted(names)
+
+
 def test_a_remount_drops_the_rows_of_deleted_files_and_keeps_the_rest(data, mount):
     kept, doomed = make_files(data / "kept", 10, 5000), make_files(data / "doomed", 2500, 10)
     fast = mount(data, "--ttl", "inf")

@@ -190,6 +190,11 @@ def random_request(rng, rig):
             rng.choice(rig.folders),
             handle + abi.READ_IN.pack(0, 0, size)[8:] + bytes(20),
         ),
+        (
+            rng.choice([abi.READDIR, abi.READDIRPLUS]),
+            ROOT,
+            abi.READ_IN.pack(9, rng.choice([offset, abi.END_COOKIE]), size) + bytes(20),
+        ),
         (abi.GETXATTR, node, bytes(8) + name),
         (abi.FORGET, node, abi.U64.pack(1)),
         (abi.BATCH_FORGET, 0, abi.U32_PAIR.pack(3, 0) + forgotten),

@@ -31,6 +31,7 @@ FATTR_FH, FATTR_ATIME_NOW, FATTR_MTIME_NOW = 64, 128, 256
 WRITE_FROM_CACHE = 1
 EXPIRE_ONLY, EXPIRE_ONLY_MINOR = 1, 38  # from Linux 6.2; earlier ones drop the name regardless
 IOCTL_DIR = 1 << 4
+END_COOKIE = (1 << 63) - 1  # our own: follows a listing's last name
 DEV_IOC_CLONE = 0x8004E500
 
 IN_HEADER = Struct("<IIQQIII4x")  # length, opcode, unique, node, uid, gid, pid

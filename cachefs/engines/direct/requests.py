@@ -176,9 +176,6 @@ class Handlers:
             self._writing.release(r.node, handle, lambda: abi.U64.pack_into(r.body, 0, READER))
         self._files.release(r.node, READER, counted=True)
 
-    def _on_opendir(self, r: Request) -> bytes:
-        return abi.OPEN_OUT.pack(self._files.opendir(), 0)
-
     def _on_readdir(self, r: Request) -> Buffer:
         handle, cookie, size = abi.READ_IN.unpack_from(r.body)
         return self._files.listing(r.node, handle, not cookie, r.caller).slice(cookie, size)
@@ -191,6 +188,8 @@ class Handlers:
             length = RECORD.size + (RECORD.unpack_from(records, place)[2] + 7 & ~7)
             reply += nothing + records[place : place + length]
             place += length
+            if place == len(records) < room:  # the last, so a server can tell that no more follow
+                abi.U64.pack_into(reply, len(reply) - length + 8, abi.END_COOKIE)
         return bytes(reply[:room])
 
     def _on_releasedir(self, r: Request) -> None:

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _BODY = abi.IN_HEADER.size
 _OPENED = abi.OPEN_OUT.pack(0, abi.OPENED_FLAGS)
 _FREE = bytes([FREE])
+_LISTING = (abi.READDIR, abi.READDIRPLUS)
 _FOR_A_HANDLE = (abi.FLUSH, abi.READDIRPLUS, abi.RELEASEDIR)
 _UNANSWERED = (abi.FORGET, abi.BATCH_FORGET)
 
@@ -124,24 +125,27 @@ class Server:
             priming.note_forgotten(self._tables, node, request[_BODY:length])
             return
         else:
-            body, code = self._answer_rare(opcode, node, pid, request[_BODY:length])
+            body, code = self._answer_rare(opcode, unique, node, pid, request[_BODY:length])
         if body is None:
             self._pass_on(length)
         else:
             os.write(self._fd, abi.OUT_HEADER.pack(16 + len(body), code, unique) + body)
 
     def _answer_rare(
-        self, opcode: int, node: int, pid: int, body: memoryview
+        self, opcode: int, unique: int, node: int, pid: int, body: memoryview
     ) -> tuple[bytes | None, int]:
         tables = self._tables
         if opcode == abi.READLINK:
             return tables.link_target(node), 0
-        if pid == self._board.pids[FEEDER_LANE] and opcode == abi.OPENDIR:
-            return abi.OPEN_OUT.pack(0, 0), 0  # the keeper's handles are never 0
+        if opcode == abi.OPENDIR:  # no request's number recurs, or is 0
+            number = 0 if pid == self._board.pids[FEEDER_LANE] else unique
+            return abi.OPEN_OUT.pack(number << 2 & (1 << 63) - 1, 0), 0  # as `new_handle`
         if opcode in _FOR_A_HANDLE and not abi.U64.unpack_from(body)[0]:
             if opcode == abi.READDIRPLUS:
                 room = abi.READ_IN.unpack_from(body)[2]
                 return priming.describe(self._state, self._hits, node, room), 0
+            return b"", 0
+        if opcode in _LISTING and abi.READ_IN.unpack_from(body)[1] == abi.END_COOKIE:
             return b"", 0
         if opcode == abi.DESTROY:
             return b"", 0
