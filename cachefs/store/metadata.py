@@ -80,7 +80,7 @@ class Metadata:
 
     def sealed(self, keys: list[bytes]) -> list[bytes]:
         """The values as they are stored, unchecked; empty where there is none."""
-        if not os.path.exists(self._path):
+        if not self._environment and not os.path.exists(self._path):
             return [b""] * len(keys)
         values = []
         with self._transaction(write=False) as transaction:
@@ -90,6 +90,8 @@ class Metadata:
                     if len(chunk) > _CHUNK_BYTES:  # a damaged length could exhaust memory
                         raise DamagedError
                     chunks.append(chunk)
+                    if len(chunk) < _CHUNK_BYTES:
+                        break
                 values.append(b"".join(chunks))
         return values
 
@@ -137,11 +139,12 @@ class Metadata:
                 raise DamagedError
             self._entered(True)
             try:
-                environment = self._opened(write, more_bytes)
+                was_open, environment = self._environment, self._opened(write, more_bytes)
                 with environment.begin(write=write, buffers=True) as transaction:
                     yield transaction
-                status = os.stat(self._path)
-                self._identity = status.st_ino, status.st_size
+                if environment is not was_open:  # as it is for each write
+                    status = os.stat(self._path)
+                    self._identity = status.st_ino, status.st_size
             except MemoryError as error:
                 raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from error
             except lmdb.Error as error:
