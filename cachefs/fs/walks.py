@@ -1,28 +1,31 @@
 """Checks known folders ahead of one who walks the tree, who would else wait for each in turn.
 
 A listing is served only if its folder was checked a moment ago, so nothing can be checked far
-ahead. Each folder that the walker had to wait for buys a batch of checks, and each that was ready
-buys one. The sweep thus stops with the walker, and passes each folder once.
+ahead. Each folder that the walker had to wait for buys a batch of checks, as many as it will reach
+in time. The sweep thus stops with the walker, and passes each folder once. The walker waits for the
+batch: side by side, the two spend more on passing the GIL than on their work.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import stat
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 
-from cachefs.origin.workers import Workers
+from cachefs.origin.workers import Backlog, Workers
 from cachefs.state.mount import MountState
 from cachefs.tree.echoes import RecentNodes
 from cachefs.tree.listing_store import DT_DIR, DT_UNKNOWN
 from cachefs.tree.listings import RECHECK_S, Listings
 from cachefs.tree.tree import LEAST_TTL_S, Tree
 
-_CHECKS_PER_WAIT = 32
+_CHECKS_PER_WAIT = (32, 256)
+_PATIENCE_S = 0.1  # for a batch, in which a folder may hang
 _STEPS_TO_START = 2  # `ls` of a folder and then of one inside is no walk yet
 _PAUSE_S = 2.0  # after which the walk is over
 _MOST_FOLDERS = 1 << 16
@@ -39,6 +42,7 @@ class Walks:
         self._entered: set[int] = set()  # their subfolders are in `_ahead`, or have been
         self._ahead: deque[Iterator[int]] = deque()
         self._steps, self._moved_at = 0, 0.0
+        self._latest: deque[float] = deque(maxlen=_CHECKS_PER_WAIT[1] // 4)  # times of listings
 
     def note_listing(self, entry: int) -> None:
         """Of a reader, who may go on to the folder's subfolders, and then to its siblings."""
@@ -50,18 +54,21 @@ class Walks:
         self._moved_at = now
         self._listed.add(entry)
         self._steps += parent in self._listed
+        self._latest.append(now)
         if self._steps >= _STEPS_TO_START:
-            count = 1 if entry in self._ready else _CHECKS_PER_WAIT
             self._enter(parent)
             self._enter(entry)
-            self._workers.submit([functools.partial(self._advance, count)], urgent=True)
+            if entry not in self._ready:
+                self._check_batch(4 * sum(now - at < RECHECK_S / 8 for at in list(self._latest)))
 
-    def _advance(self, count: int) -> None:
-        """Checks the next folder, and leaves the rest of `count` to other workers."""
-        if not (entry := self._next()):
-            return
-        if count > 1:
-            self._workers.submit([functools.partial(self._advance, 1)] * (count - 1), urgent=True)
+    def _check_batch(self, count: int) -> None:
+        entries = itertools.islice(iter(self._next, 0), max(count, _CHECKS_PER_WAIT[0]))
+        backlog = Backlog()
+        checks = [backlog.tracked(functools.partial(self._check, entry)) for entry in entries]
+        self._workers.submit(checks, urgent=True)
+        backlog.wait(0, _PATIENCE_S)
+
+    def _check(self, entry: int) -> None:
         self._ready.add(entry)
         with contextlib.suppress(OSError):
             self._tree.check(entry, time.monotonic() - RECHECK_S / 2)
