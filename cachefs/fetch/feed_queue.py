@@ -85,12 +85,15 @@ class FeedQueue:
 
     def tick(self) -> None:
         usage = self._usage
+        is_aging = time.monotonic() - self._aged_at > 0.5
+        if is_aging:
+            self._fit_lead()
         with usage.lock:
             # First, so that the trail and the flag hold whatever led to each of these.
             dropped = self._board.total(Count.FED_BUT_DROPPED)
             usage.catch_up()
             now = time.monotonic()
-            if now - self._aged_at > 0.5:
+            if is_aging:
                 self._aged_at = now
                 self._age(now)
                 self._longest_tick_s = self._affordable_tick_s()
@@ -148,7 +151,10 @@ class FeedQueue:
             patience = min(self._space.capacity_bytes // file_bytes, max(map(len, plans)))
             usage.follower.age(now, max(patience, 64))
         self._speeds = {plan: speed for plan, speed in self._speeds.items() if plan in plans}
-        if now - self._refed_at > 10:
+
+    def _fit_lead(self) -> None:
+        """It reads files, and so not under the lock."""
+        if time.monotonic() - self._refed_at > 10:
             self._lead_bytes = min(self._lead_bytes + (1 << 20), _MOST_LEAD_BYTES)
         if self._feeds:
             room = int(limits.available_memory_bytes() * _LEAD_SHARE_OF_RAM)
