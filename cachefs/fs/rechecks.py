@@ -6,6 +6,7 @@ they pause.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import time
@@ -14,6 +15,8 @@ from cachefs.origin.workers import Task, Workers
 from cachefs.state.invalidations import Invalidations
 from cachefs.tree.inotify import PAUSE_S, Inotify
 from cachefs.tree.tree import Tree
+
+_GATHER_S = 0.02  # a folder in which files come and go is reported with each of them
 
 
 class Rechecks:
@@ -26,16 +29,17 @@ class Rechecks:
 
     def take_next(self) -> None:
         """The thread's step."""
-        inotify = self._inotify
-        try:
-            at, suspects, echoes = inotify.reports.get(timeout=PAUSE_S if self._put_off else None)
-        except queue.Empty:
-            at, suspects, echoes = time.monotonic(), set(), set()
-        echoes |= self._put_off
+        inotify, reports = self._inotify, []
+        with contextlib.suppress(queue.Empty):
+            reports.append(inotify.reports.get(timeout=PAUSE_S if self._put_off else None))
+            reports += [inotify.reports.get() for _ in range(inotify.reports.qsize())]
+        echoes = self._put_off.union(*(report.echoes for report in reports))
         self._put_off = set(filter(inotify.is_being_written, echoes))
-        due = suspects | (echoes - self._put_off)
-        tasks: list[Task] = [functools.partial(self._check, entry, at) for entry in due]
+        due = {entry: report.at for report in reports for entry in report.suspects}
+        due |= dict.fromkeys(echoes - self._put_off, time.monotonic())
+        tasks: list[Task] = [functools.partial(self._check, *each) for each in due.items()]
         self._workers.submit(tasks, urgent=True)
+        time.sleep(_GATHER_S)
 
     def _check(self, entry: int, since: float) -> None:
         try:
