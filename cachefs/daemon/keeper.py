@@ -113,7 +113,7 @@ class Keeper:
             job, partial(resize, state.tables, space, usage),
         )  # fmt: skip
 
-        rechecks = Rechecks(inotify, tree, invalidations, checks)
+        rechecks = Rechecks(state.tables, inotify, tree, handles, echoes, invalidations, checks)
         recycling = Recycling(state, versions, readers, usage, invalidations, filling)
         replaced_files = ReplacedFiles(state.editor, handles)
         guesses = Guesses(state, origin, fetcher, cache, space, prefetcher.fetches)

@@ -1,7 +1,7 @@
 """Asks the origin about whatever inotify has reported, without waiting for a reader to want it.
 
-Our own writes are reported too. Asking would make an NFS client flush them, so that waits until
-they pause.
+Our own writes are reported too, and asking makes an NFS client flush them. So that waits until they
+pause, unless someone could be reading the file.
 """
 
 from __future__ import annotations
@@ -13,33 +13,49 @@ import time
 
 from cachefs.origin.workers import Task, Workers
 from cachefs.state.invalidations import Invalidations
-from cachefs.tree.inotify import PAUSE_S, Inotify
+from cachefs.state.tables import Tables
+from cachefs.tree.echoes import Echoes
+from cachefs.tree.handles import Handles
+from cachefs.tree.inotify import Inotify
 from cachefs.tree.tree import Tree
 
+PAUSE_S = 0.25
 _GATHER_S = 0.02  # a folder in which files come and go is reported with each of them
 
 
 class Rechecks:
     def __init__(
-        self, inotify: Inotify, tree: Tree, invalidations: Invalidations, workers: Workers
+        self,
+        tables: Tables,
+        inotify: Inotify,
+        tree: Tree,
+        handles: Handles,
+        echoes: Echoes,
+        invalidations: Invalidations,
+        workers: Workers,
     ) -> None:
-        self._inotify, self._tree = inotify, tree
+        self._tables, self._reports, self._tree = tables, inotify.reports, tree
+        self._handles, self._echoes = handles, echoes
         self._invalidations, self._workers = invalidations, workers
         self._put_off: set[int] = set()
 
     def take_next(self) -> None:
         """The thread's step."""
-        inotify, reports = self._inotify, []
+        reports = []
         with contextlib.suppress(queue.Empty):
-            reports.append(inotify.reports.get(timeout=PAUSE_S if self._put_off else None))
-            reports += [inotify.reports.get() for _ in range(inotify.reports.qsize())]
-        echoes = self._put_off.union(*(report.echoes for report in reports))
-        self._put_off = set(filter(inotify.is_being_written, echoes))
+            reports.append(self._reports.get(block=not self._put_off))
+            reports += [self._reports.get() for _ in range(self._reports.qsize())]
+        written = self._put_off.union(*(report.written for report in reports))
+        self._put_off = set(filter(self._can_wait, written))
         due = {entry: report.at for report in reports for entry in report.suspects}
-        due |= dict.fromkeys(echoes - self._put_off, time.monotonic())
+        due |= dict.fromkeys(written - self._put_off, time.monotonic())
         tasks: list[Task] = [functools.partial(self._check, *each) for each in due.items()]
         self._workers.submit(tasks, urgent=True)
         time.sleep(_GATHER_S)
+
+    def _can_wait(self, entry: int) -> bool:
+        node = self._tables.entry_node[entry]
+        return self._echoes.changed.s_ago(node) < PAUSE_S and self._handles.is_only_written(node)
 
     def _check(self, entry: int, since: float) -> None:
         try:

@@ -80,6 +80,12 @@ class Handles:
         if self._room() > self._most_kept // 2:
             self._health.clear("writers")
 
+    def is_only_written(self, node: int) -> bool:
+        """It is open, and nobody could read or map it without another open."""
+        with self._tables.lock:
+            modes = [handle & os.O_ACCMODE for handle in self._writers.get(node, ())]
+            return 0 < modes.count(os.O_WRONLY) == self._tables.open_count(node)
+
     def writer(self, node: int, handle: int) -> Descriptor:
         """Not for a change, which needs `writer_to_change`."""
         file = self._writers.get(node, {}).get(handle)

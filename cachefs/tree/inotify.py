@@ -38,7 +38,6 @@ _NAMES = _ARRIVED | _LEFT
 _OVERFLOW, _IGNORED = 0x4000, 0x8000
 _EVENT = struct.Struct("iIII")
 _SIZE = struct.Struct("i")
-PAUSE_S = 0.25
 _GATHER_S = 0.05  # a file that is being written reports every write
 
 
@@ -47,7 +46,7 @@ class Report(NamedTuple):
 
     at: float  # an answer that was on its way by then may predate the events
     suspects: set[int]  # entries
-    echoes: set[int]  # entries of which nothing is reported but what may be our own writes
+    written: set[int]  # those of which nothing but writes is reported
 
 
 class Inotify:
@@ -120,19 +119,14 @@ class Inotify:
                 if overflowed:
                     self.doubt_everything()
                 suspects: set[int] = set()
-                echoes: set[int] = set()
+                written: set[int] = set()
                 for (folder, name), mask in events.items():
-                    found = self._suspects(folder, name, mask)
-                    is_echo = mask == _MODIFY and all(map(self.is_being_written, found))
-                    (echoes if is_echo else suspects).update(found)
-                for entry in suspects | echoes:
+                    (written if mask == _MODIFY else suspects).update(
+                        self._suspects(folder, name, mask)
+                    )
+                for entry in suspects | written:
                     self._editor.doubt(entry)
-        self.reports.put(Report(time.monotonic(), suspects, echoes))
-
-    def is_being_written(self, entry: int) -> bool:
-        """Through this mount, and with no pause so far."""
-        node = self._tables.entry_node[entry]
-        return bool(self._tables.writers[node]) and self._echoes.changed.s_ago(node) < PAUSE_S
+        self.reports.put(Report(time.monotonic(), suspects, written))
 
     def _parse(self, data: bytes) -> tuple[dict[tuple[int, bytes], int], bool]:
         """What happened to each name of each folder, and whether events were lost."""

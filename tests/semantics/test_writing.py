@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import mmap
 import os
 import sqlite3
 import time
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from cachefs.tree.inotify import PAUSE_S
+from cachefs.fs.rechecks import PAUSE_S
 from tests.harness import eventually, make_files
 from tests.semantics.sites import BLOCK, contents, fails_with, noise, opened, outcome
 
@@ -161,7 +162,7 @@ def test_the_origin_is_asked_about_a_file_only_when_our_writes_to_it_pause(slow,
     def lookups():
         return slow.counters()["lookup"]
 
-    with opened(fast / "log", os.O_RDWR | os.O_CREAT) as fd:
+    with opened(fast / "log", os.O_WRONLY | os.O_CREAT) as fd:
         time.sleep(2 * PAUSE_S)  # the new name is reported too
         before, times = lookups(), []
         for _ in range(100):
@@ -175,7 +176,24 @@ def test_the_origin_is_asked_about_a_file_only_when_our_writes_to_it_pause(slow,
         os.write(fd, b"x")
         with open(slow.path / "log", "ab") as log:
             log.write(b"theirs")
-        eventually(lambda: os.pread(fd, 200, 0) == b"x" * 101 + b"theirs")
+        eventually(lambda: fast.read("log") == b"x" * 101 + b"theirs")
+
+
+def test_a_mapping_sees_a_write_at_the_origin_between_our_own(data, mount):
+    (data / "f").write_bytes(b"a" * 16384)
+    fast = mount(data)
+    with opened(fast / "f", os.O_RDWR) as ours, mmap.mmap(ours, 4096) as mapped:
+
+        def is_seen():
+            os.pwrite(ours, b"w", 12000)
+            time.sleep(PAUSE_S / 2)
+            assert mapped[:1] in b"aB"
+            with opened(data / "f", os.O_WRONLY) as theirs:
+                os.pwrite(theirs, b"B", 0)
+            time.sleep(2 * PAUSE_S)
+            return mapped[:1] == b"B"
+
+        eventually(is_seen)
 
 
 def truncate_and_write(path, content):
