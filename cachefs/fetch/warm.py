@@ -83,7 +83,11 @@ class Warming:
         self.failure: Exception | None = None  # one that is not the origin's
         self.disk_failure: Exception | None = None
         filling.add(plan)
-        threading.Thread(target=self._run, name="warm", daemon=True).start()
+        try:
+            threading.Thread(target=self._run, name="warm", daemon=True).start()
+        except RuntimeError:
+            filling.discard(plan)
+            raise
 
     def wake(self) -> None:
         """The plan has grown, or was sealed."""

@@ -171,8 +171,10 @@ class Plan:
             found[sought[counts]] = at[counts]
             sought, places = sought[~counts], places[~counts] + 1
         at = np.append(np.array(self._replaced, int), np.arange(max(len(keys), start), len(self)))
-        at = at[(at >= start) & (self.marks[at] & unless == 0) & np.isin(self._items[at], files)]
-        np.minimum.at(found, np.searchsorted(files, self.files[at]), at)
+        items = self._items[at]  # read once, since `replace` may run meanwhile
+        counts = (at >= start) & (self.marks[at] & unless == 0) & np.isin(items, files)
+        at = at[counts]
+        np.minimum.at(found, np.searchsorted(files, items[counts]), at)
         found = found[np.searchsorted(files, files)] if len(at) else found  # a file may recur
         return np.where(found < len(self), found, -1)
 

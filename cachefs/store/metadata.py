@@ -140,11 +140,12 @@ class Metadata:
             self._entered(True)
             try:
                 was_open, environment = self._environment, self._opened(write, more_bytes)
+                if environment is not was_open:
+                    self._note_identity()
                 with environment.begin(write=write, buffers=True) as transaction:
                     yield transaction
-                if environment is not was_open:  # as it is for each write
-                    status = os.stat(self._path)
-                    self._identity = status.st_ino, status.st_size
+                if write:
+                    self._note_identity()
             except MemoryError as error:
                 raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from error
             except lmdb.Error as error:
@@ -152,6 +153,10 @@ class Metadata:
                 raise system_error(error) or DamagedError from error
             finally:
                 self._entered(False)
+
+    def _note_identity(self) -> None:
+        status = os.stat(self._path)
+        self._identity = status.st_ino, status.st_size
 
     def _opened(self, write: bool, more_bytes: int) -> lmdb.Environment:
         if self._environment is None or write:
