@@ -205,7 +205,7 @@ class BlockCache:
                     lambda: self.waiting_bytes >= _BATCH_BYTES or self._awaited > self._handled,
                     _LINGER_S if is_whole else _LINGER_FOR_NEIGHBOURS_S,
                 )
-            batch, room = {}, 2 * min(_BATCH_BYTES, self._space.step_bytes or _BATCH_BYTES)
+            batch, room = {}, min(2 * _BATCH_BYTES, self._space.step_bytes or _BATCH_BYTES)
             for key, waiting in self._waiting.items():
                 batch[key] = waiting
                 room -= disk_bytes(len(waiting.data))
