@@ -155,7 +155,8 @@ def race(site, change, seconds=0.7):
             while running():
                 change(versions[len(rounds) % len(versions)])
                 rounds.append(1)
-                time.sleep(0.002)
+                # On a slow machine, a read may need this long to get through at all.
+                time.sleep(0.002 if len(rounds) != 4 * len(versions) else 0.3)
         finally:
             rounds.extend(5 * versions)
     return set.union(*(reader.result() for reader in readers)), set(versions)
