@@ -18,6 +18,7 @@ POINTS = {
     "queue background work": "cachefs.origin.workers:Workers.submit",
     "answer a command": "cachefs.control.commands:Commands._answer",
     "report the status": "cachefs.control.status:Status.report",
+    "examine a name": "cachefs.origin.folder:Origin.examine",
     "read a part": "cachefs.fetch.blocks:Fetcher._read_step",
     "store blocks": "cachefs.cache.space:Space.store",
     "make a segment": "cachefs.store.segments:_mapped_at",

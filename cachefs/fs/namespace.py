@@ -223,7 +223,7 @@ class Namespace:
         def doubt() -> None:
             with tables.lock:
                 for entry in {place[0] for place in places}:
-                    self._editor.doubt(entry)
+                    self._tree.doubt_folder(entry)
                     self._listings.forget(entry)
 
         self._writing.require_origin()

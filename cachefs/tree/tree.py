@@ -6,6 +6,7 @@ Any keeper thread may call.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import stat
 import time
@@ -16,6 +17,7 @@ from cachefs.errors import changed_at_origin
 from cachefs.origin.folder import Origin, Seen
 from cachefs.state.columns import BARS_LOOKUP, ENTRIES, PRIVATE, RETIRED, ROOT
 from cachefs.state.mount import MountState
+from cachefs.tree.echoes import RecentNodes
 from cachefs.tree.inotify import Inotify
 from cachefs.tree.name_locks import NameLocks
 from cachefs.tree.readers import Readers
@@ -42,6 +44,7 @@ class Tree:
         self._versions, self._locks, self._inotify = versions, locks, inotify
         self._readers, self._ttl_s = readers, state.config.ttl_s
         self._moves_seen = origin.root.moves
+        self._changed_folders = RecentNodes(math.inf)  # entries
 
     def is_fresh(self, entry: int, since: float | None = None) -> bool:
         """Still trusted, or checked at or after the moment `since`."""
@@ -103,7 +106,16 @@ class Tree:
                 self._editor.mark(node, PRIVATE)  # no comparison will meet the refusal
         with tables.lock:
             found = entry() if seen or not name else tables.find(folder, name)
-            return found if found and self._versions.observe(found, seen, asked_at) else 0
+            if not (found and self._versions.observe(found, seen, asked_at)):
+                return 0
+            if self._changed_folders.s_ago(found) < time.monotonic() - asked_at:
+                self._editor.doubt(found)
+            return found
+
+    def doubt_folder(self, entry: int) -> None:
+        """We are changing its names, which a check that is under way may be too early to see."""
+        self._changed_folders.add(entry)
+        self._editor.doubt(entry)
 
     def _seems_swapped(self, root: int, seen: Seen, since: float) -> bool:
         """Where inode numbers go by name, another folder in the origin's place only looks changed.
