@@ -9,7 +9,7 @@ statements leaves tables that `reindex` makes whole.
 from __future__ import annotations
 
 import math
-import os
+import random
 import stat
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -318,7 +318,8 @@ class Editor:
                     self._put("block_node", first, node)
                     self._put("node_data", node, first)
                 fence()
-                self._put("node_stamp", node, int.from_bytes(os.urandom(8), "little") | 1)
+                # Each fork seeds this anew. `os.urandom` would give up the GIL with the lock held.
+                self._put("node_stamp", node, random.getrandbits(64) | 1)
             return columns.node_stamp[node]
 
     def clear_stamp(self, node: int) -> None:

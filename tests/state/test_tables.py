@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 import stat
 
@@ -335,3 +336,21 @@ def test_a_node_that_the_origin_renumbers_leaves_nothing_behind_in_the_index(tab
         editor.rows.vacate(NODES, editor.withdraw_nodes(np.array([node])))
     assert editor.add_node(ROOT, file_attrs(7)) == node
     assert list(itertools.islice(tables.with_inode(7), 3)) == [node, kept]
+
+
+def test_keepers_that_are_forked_from_one_supervisor_give_out_different_stamps(editor):
+    node = editor.add_node(ROOT, file_attrs(7))
+    stamps, (reading, writing) = set(), os.pipe()
+    for _ in range(3):
+        if not (pid := os.fork()):
+            try:
+                editor.clear_stamp(node)
+                os.write(writing, b"%d" % editor.ensure_stamp(node))
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+        os.set_blocking(reading, False)
+        stamps.add(os.read(reading, 32))
+    os.close(reading)
+    os.close(writing)
+    assert len(stamps) == 3
