@@ -124,7 +124,8 @@ def test_the_metadata_of_another_cache_is_not_believed(data, files, mount, tmp_p
 
 def test_verify_finds_damage_before_a_reader_does(data, mount):
     files = make_files(data, 10, 50_000)
-    fast = mount(data)
+    # Or a checkpoint might find the metadata's damage first.
+    fast = mount(data, command=sabotage.constant("checkpoint interval", 3600))
     fast.warm(files)
     assert fast.verify()["damaged"] == 0
     (segment,) = fast.cache.glob("content-*")
@@ -136,7 +137,7 @@ def test_verify_finds_damage_before_a_reader_does(data, mount):
     assert fast.status()["errors"]["checksum"] == 1
     fast.warm(files)
     zeroed(fast.cache / "metadata.mdb")
-    fast.verify()  # finds it, unless a checkpoint just has
+    assert fast.verify()["damaged"] == 1
     assert fast.status()["errors"]["checksum"] == 2
     assert origin_bytes_for(fast.remount(), files) == 0
 
