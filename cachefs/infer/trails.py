@@ -44,7 +44,7 @@ class Trails:
     def __init__(self) -> None:
         self._by_thread: dict[int, Trail] = {}  # oldest first
         self._is_opened = sparse.zeros(0, np.bool_)  # by entry: in this pass
-        self._latest: list[int] = []  # the entries of the last few opens
+        self._latest = np.zeros(0, np.uint32)  # the entries of the last few opens
 
     def unexplained(self) -> list[Trail]:
         """Oldest first."""
@@ -52,36 +52,35 @@ class Trails:
 
     def take(self, opens: np.ndarray, now: float) -> None:
         if len(opens):
-            turn = self._new_pass(opens["entry"])
-            self._extend(opens[:turn], now)
-            if turn < len(opens):
+            first, *later = np.split(opens, self._new_passes(opens["entry"]))
+            self._extend(first, now)
+            for of_a_pass in later:
                 self._keep(
                     [t for t in self._by_thread.values() if len(t.entries) < _OPENS_OF_A_PASS]
                 )
-                self._extend(opens[turn:], now)
+                self._extend(of_a_pass, now)
         recent = [t for t in self._by_thread.values() if now - t.seen_at < _PATIENCE_S]
         self._keep(recent[-_MOST_TRAILS:])
 
     def _keep(self, trails: list[Trail]) -> None:
         self._by_thread = {trail.thread: trail for trail in trails}
 
-    def _new_pass(self, entries: np.ndarray) -> int:
-        """Where among these opens the files start to come again; their number if they do not."""
+    def _new_passes(self, entries: np.ndarray) -> list[int]:
+        """Where among these opens the files start to come again, however opens are batched."""
         if entries.max() >= len(self._is_opened):
             self._is_opened = sparse.lengthened(self._is_opened, int(entries.max()) + 1)
-        files, firsts = np.unique(entries, return_index=True)
-        last_at = {entry: at for at, entry in enumerate(self._latest, -len(self._latest))}
-        again = (
-            at
-            for at in np.sort(firsts[self._is_opened[files]]).tolist()
-            if at - last_at.get(int(entries[at]), -math.inf) > _REOPEN_DISTANCE
-        )
-        turn = next(again, len(entries))
-        if turn < len(entries):
+        opens = np.append(self._latest, entries)
+        before = _previous_places(opens)[len(self._latest) :] - len(self._latest)
+        is_far = np.arange(len(entries)) - before > _REOPEN_DISTANCE
+        turns: list[int] = []
+        for at in np.flatnonzero(is_far & (self._is_opened[entries] | (before >= 0))).tolist():
+            if not turns or before[at] >= turns[-1]:
+                turns.append(at)
+        if turns:
             self._is_opened[:] = False
-        self._is_opened[entries[turn % len(entries) :]] = True
-        self._latest = (self._latest + entries[-_REOPEN_DISTANCE:].tolist())[-_REOPEN_DISTANCE:]
-        return turn
+        self._is_opened[entries[max(turns, default=0) :]] = True
+        self._latest = opens[-_REOPEN_DISTANCE:]
+        return turns
 
     def _extend(self, opens: np.ndarray, now: float) -> None:
         opens = opens[np.argsort(opens["thread"], kind="stable")]
@@ -100,3 +99,12 @@ class Trails:
             trail.predicted += int(kept["predicted"].sum())
             trail.verdicts, trail.seen_at = verdicts[-_VERDICTS:], now
             self._by_thread[thread] = trail
+
+
+def _previous_places(entries: np.ndarray) -> np.ndarray:
+    """For each, where the same one last came before it; minus infinity if it did not."""
+    order = np.argsort(entries, kind="stable")
+    is_repeat = np.diff(entries[order]) == 0
+    places = np.full(len(entries), -math.inf)
+    places[order[1:][is_repeat]] = order[:-1][is_repeat]
+    return places
