@@ -69,24 +69,23 @@ class Guesses:
         if size <= tables.block_bytes or not self._cache.is_accepting:
             return
         room_bytes = min(_MOST_AHEAD_BYTES, int(self._space.capacity_bytes * 2 * PROBATION_SHARE))
+        # Other machines can use only what was fetched in the same pieces, so in whole zones.
+        ahead_from = tables.zone(read.stop - 1, size).stop if self._is_shared else 0
         with tables.lock:
             left_bytes = self._left_bytes()
             ahead = self._scans.missed(node, read, room_bytes, left_bytes, tables.block_bytes)
-            lacking = fetcher.lacking(node, ahead.start, min(ahead.stop, size))
+            lacking = fetcher.lacking(node, max(ahead.start, ahead_from), min(ahead.stop, size))
             self._allowance.spend(sum(map(len, lacking)))
             tasks = self._tasks(node, lacking)
             is_seek = self._scans.has_just_sought(node)
-            is_miss = bool(fetcher.lacking(node, read.start, read.stop))
+            missed = fetcher.lacking(node, read.start, read.stop)
         if tasks:
             self._workers.submit(tasks, urgent=True)
-        if not is_miss:
-            return
-        zone = tables.zone(read.start, size)
-        # Other machines can use only what was fetched in the same pieces.
-        if self._is_shared and (left_bytes >= len(zone) or fetcher.is_shared(node, zone)):
-            fetcher.bring(node, zone, demanded=True)
-        elif is_seek and self._should_fill(node):
-            self._workers.submit([functools.partial(self._fill, node, zone)], urgent=False)
+        for zone in (tables.zone(span.start, size) for span in missed):
+            if self._is_shared and (left_bytes > 0 or fetcher.is_shared(node, zone)):
+                fetcher.bring(node, zone, demanded=True)
+            elif is_seek and self._should_fill(node):
+                self._workers.submit([functools.partial(self._fill, node, zone)], urgent=False)
 
     def _left_bytes(self) -> int:
         before, self._charged_bytes = self._charged_bytes, self._fetcher.demanded_bytes
