@@ -46,7 +46,9 @@ _SYS_STATX = {"x86_64": 332, "ppc64le": 383}.get(platform.machine(), 291)
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _AT_STATX_DONT_SYNC = 0x1000, 0x2000, 0x4000
 _STATX_INO, _STATX_BASIC, _STATX_BTIME, _STATX_ATTR_AUTOMOUNT = 0x100, 0x7FF, 0x800, 0x1000
 _STATX = struct.Struct("I4xQIIIH2xQQQ8x" + 4 * "qI4x" + "IIII")
-_LONGEST_HANDLE_BYTES = 128
+_Buffer = ctypes.c_char * 256
+_EMPTY_HANDLE = struct.pack("I252x", 128)  # it begins with the room for the longest
+_UNREAD_MOUNT_ID = _Buffer()
 _MFD_CLOEXEC, _RWF_APPEND = 0x01, 0x10
 _OPEN_HOW = struct.Struct("QQQ")
 _RESOLVE_NO_SYMLINKS_BENEATH = 0x04 | 0x08
@@ -89,7 +91,7 @@ def cached_inode(fd: int) -> tuple[int, int]:
 
 
 def _statx(fd: int, flags: int, wanted: int) -> Statx:
-    buffer = ctypes.create_string_buffer(256)
+    buffer = _Buffer()
     _checked(_libc.syscall(_SYS_STATX, fd, b"", _AT_EMPTY_PATH | flags, wanted, buffer))
     (
         given, traits, nlink, uid, gid, mode, ino, size, blocks,
@@ -108,10 +110,8 @@ def _statx(fd: int, flags: int, wanted: int) -> Statx:
 
 def file_handle(fd: int) -> bytes:
     """What its filesystem knows the file by, which no other file gets. Empty if there is none."""
-    buffer = ctypes.create_string_buffer(
-        struct.pack("I", _LONGEST_HANDLE_BYTES), 8 + _LONGEST_HANDLE_BYTES
-    )
-    if _quick_libc.name_to_handle_at(fd, b"", buffer, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH):
+    buffer = _Buffer.from_buffer_copy(_EMPTY_HANDLE)
+    if _quick_libc.name_to_handle_at(fd, b"", buffer, _UNREAD_MOUNT_ID, _AT_EMPTY_PATH):
         return b""
     return buffer.raw[4 : 8 + struct.unpack_from("I", buffer)[0]]
 
@@ -171,7 +171,7 @@ def aio_wait(context: int, count: int, events: bytearray) -> int:
 
 
 def filesystem_magic(fd: int) -> int:
-    buffer = ctypes.create_string_buffer(256)
+    buffer = _Buffer()
     _checked(_libc.fstatfs(fd, buffer))
     return struct.unpack_from("l", buffer)[0] & 0xFFFFFFFF
 

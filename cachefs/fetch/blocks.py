@@ -392,7 +392,7 @@ class Fetcher:
         opening = self.opening(node) if tables.sizes[node] > tables.block_bytes else Opening()
 
         def attempt() -> bytes:
-            known = tables.attrs(node).version
+            known = tables.version(node)
             with opening.lock:
                 file = opening.file = opening.file or self._open(node)
             try:
@@ -409,7 +409,7 @@ class Fetcher:
                     self._handles.let_go(node)  # the retry opens it afresh
                 raise _Mismatch if error.errno in _NOT_THIS_FILE else error from None
             if len(data) != size:
-                if origin.traits.numbers_names and known == tables.attrs(node).version:
+                if origin.traits.numbers_names and known == tables.version(node):
                     self._versions.supersede(node, is_rewritten=True)
                 raise _Mismatch
             return data
@@ -445,7 +445,7 @@ class Fetcher:
             if error.errno in ABSENT:
                 raise _Mismatch from None
             raise
-        file.version = self._tables.attrs(node).version
+        file.version = self._tables.version(node)
         if file.user is not None:
             self._editor.admit(node, file.user)
         traits = self._origin.traits  # SMB has no ctime to tell two files of one size and mtime by

@@ -19,6 +19,7 @@ from cachefs.origin.folder import Origin
 from cachefs.origin.pace import Concurrency
 from cachefs.origin.workers import Backlog, Task, Workers
 from cachefs.redis_tier.parcel import Parcel
+from cachefs.state.columns import UNPROVEN
 from cachefs.state.health import Health
 from cachefs.state.mount import MountState
 from cachefs.store.record import plain_length
@@ -83,16 +84,18 @@ class Prefetcher:
 
     def prove(self, node: int) -> None:
         """Have what was set aside compared, so that it counts as cached again."""
-        with contextlib.suppress(Written):
-            self._fetcher.prove(node)
+        if self._tables.has(node, UNPROVEN):
+            with contextlib.suppress(Written):
+                self._fetcher.prove(node)
 
     def lacking(self, node: int, most_bytes: float = float("inf")) -> list[range]:
         """What is not at hand of the file's first zones, which hold at least `most_bytes`."""
         tables, size = self._tables, self._tables.sizes[node]
         if not size:
             return [] if tables.is_stored(node) else [range(0)]
-        last_byte = int(min(size, max(most_bytes, 1))) - 1
-        return self._fetcher.lacking(node, 0, tables.zone(last_byte, size).stop)
+        if most_bytes < size:
+            size = tables.zone(int(max(most_bytes, 1)) - 1, size).stop
+        return self._fetcher.lacking(node, 0, size)
 
     def lacking_in(self, node: int, start: int, stop: int) -> list[range]:
         """What is not at hand of the pages that hold these bytes, as the kernel reads pages."""
@@ -101,7 +104,7 @@ class Prefetcher:
 
     def cost(self, node: int, spans: list[range]) -> int:
         """At most this much of the disk is needed for them."""
-        return sum(int(disk_bytes(plain_length(len(span)))) for span in spans)
+        return int(sum(map(disk_bytes, map(plain_length, map(len, spans)))))
 
     def fetch(
         self,
@@ -112,11 +115,11 @@ class Prefetcher:
         urgent: bool = False,
     ) -> None:
         """Queue these nodes' blocks. Each is skipped if no longer `wanted` when its turn comes."""
-        if self.pace.may_have_arm:
+        if self.pace.may_have_arm and self._origin.tells_positions:
             position = functools.cache(self._position)  # a file may come with many parts
             files = sorted(files, key=lambda file: (position(file[0]), file[1][0].start))
-        elif not urgent:  # on a busy machine a disk passes for a network, and this order is free
-            files = sorted(files, key=lambda file: self._tables.inodes[file[0]])
+        elif self.pace.may_have_arm or not urgent:  # on a busy machine a disk passes for a network
+            files = sorted(files, key=lambda file: (self._tables.inodes[file[0]], file[1][0].start))
         tasks: list[Task] = []
         parcel = self._fetcher.new_parcel()
         for node, blocks in files:
@@ -168,10 +171,10 @@ class Prefetcher:
 
     def _position(self, node: int) -> tuple[int, int]:
         tables = self._tables
-        try:
-            on_disk = self._origin.position_on_disk(tables.path(tables.node_entry[node]))
-        except OSError:
-            on_disk = None
+        on_disk = None
+        if self._origin.tells_positions:  # the first answer may show that it does not
+            with contextlib.suppress(OSError):
+                on_disk = self._origin.position_on_disk(tables.path(tables.node_entry[node]))
         return on_disk or 0, tables.inodes[node]
 
 

@@ -16,21 +16,27 @@ from cachefs import linux
 _STAY_S = 0.5
 
 
+class _Thread(threading.local):
+    cpu = -1
+
+
 class SharedCpu:
     def __init__(self) -> None:
         self._cpu, self._until = -1, 0.0
-        self._thread = threading.local()
+        self._thread = _Thread()
 
     def join(self) -> None:
         """Call before each task."""
+        if (now := time.monotonic()) <= self._until and self._thread.cpu == self._cpu:
+            return
         with contextlib.suppress(OSError):  # the CPUs that we may use have changed
-            if (now := time.monotonic()) > self._until:
+            if now > self._until:
                 # This CPU may have become busy with other work. The scheduler knows a good one.
                 self._until, self._thread.cpu = now + _STAY_S, -1
                 os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))
                 time.sleep(0.0001)
                 self._cpu = linux.current_cpu()
-            if getattr(self._thread, "cpu", -1) != self._cpu:
+            if self._thread.cpu != self._cpu:
                 self._thread.cpu = self._cpu
                 os.sched_setaffinity(0, (self._thread.cpu,))
 

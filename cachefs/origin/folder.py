@@ -82,7 +82,7 @@ class Origin:
         self._failing = False
         self._revalidated_at: dict[bytes, float] = {}  # by folder
         self._open_beneath = linux.open_beneath
-        self._has_extents = os.major(os.fstat(root_fd).st_dev) != 0
+        self.tells_positions = os.major(os.fstat(root_fd).st_dev) != 0
         try:
             os.close(linux.open_beneath(root_fd, b".", os.O_PATH))
         except OSError:  # an older kernel, or a container that filters the call
@@ -93,6 +93,8 @@ class Origin:
         if flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC):  # a change is the caller's alone
             user = (acting_uid() or None) if self.may_refuse_us else None
             return Descriptor(self._open(path, flags, mode, follow), user)
+        if not self.may_refuse_us:
+            return Descriptor(self._open(path, flags, mode, follow))
         return Descriptor(*self.as_whoever_may(lambda: self._open(path, flags, mode, follow)))
 
     def require_readable(self, path: bytes, caller: Caller) -> None:
@@ -107,7 +109,7 @@ class Origin:
         root, path = self._links.resolve(path, follow) if self._links else (self.root.fd, path)
         opener = open_step_by_step if len(path) >= _PATH_MAX else self._open_beneath
         path, flags = path or b".", flags | os.O_NOFOLLOW
-        if self.traits.is_smb and not flags & (os.O_PATH | os.O_DIRECTORY | os.O_ACCMODE):
+        if not flags & (os.O_PATH | os.O_DIRECTORY | os.O_ACCMODE) and self.traits.is_smb:
             # While a file is open, its lease keeps old pages under a size that a change made on
             # the server itself has moved. They would be stored as the new version.
             try:
@@ -296,15 +298,13 @@ class Origin:
             fcntl.fcntl(file.fd, fcntl.F_SETFL, flags)
 
     def position_on_disk(self, path: bytes) -> int | None:
-        """Where the file's first extent lies, if the filesystem tells."""
-        if not self._has_extents:
-            return None
+        """Where the file's first extent lies. Ask only while it `tells_positions`."""
         request = bytearray(struct.pack("QQIIII", 0, 1, 0, 0, 1, 0) + bytes(56))
         try:
             with self.open(path, os.O_RDONLY) as file:
                 fcntl.ioctl(file.fd, _FS_IOC_FIEMAP, request)
         except OSError as error:
-            self._has_extents = error.errno not in (errno.EOPNOTSUPP, errno.ENOTTY)
+            self.tells_positions = error.errno not in (errno.EOPNOTSUPP, errno.ENOTTY)
             return None
         return struct.unpack_from("Q", request, 40)[0] or None
 

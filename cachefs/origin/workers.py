@@ -66,11 +66,12 @@ class Workers:
                     self._pace.interrupt()
                 elif size is not None:
                     self._pace.finished(size, time.monotonic())
-            if not queue or self._working > self.limit:
+            if not queue or self._working > (limit := self.limit):
                 self._working -= 1
                 return None
             task = queue.popleft()
-            self._hire(len(queue))
+            if self._working < limit:
+                self._hire(len(queue))
             return task
 
 
@@ -78,7 +79,8 @@ class Backlog:
     """Counts one driver's unfinished tasks, so that it can keep a crew fed but not swamped."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._awaited = -1
         self.count = 0
 
@@ -87,12 +89,12 @@ class Backlog:
             try:
                 return task()
             finally:
-                with self._changed:
+                with self._lock:
                     self.count -= 1
                     if self.count <= self._awaited:
                         self._changed.notify()
 
-        with self._changed:
+        with self._lock:
             self.count += 1
         return run
 

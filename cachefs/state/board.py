@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import select
 import struct
+from operator import itemgetter
 from time import monotonic
 
 import numpy as np
@@ -65,7 +66,7 @@ class Board:
         self.counters[KEEPER_LANE][counter] += amount
 
     def total(self, counter: Count) -> int:
-        return sum(lane[counter] for lane in self.counters)
+        return sum(map(itemgetter(counter), self.counters))
 
 
 class TrailWriter:

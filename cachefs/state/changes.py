@@ -17,6 +17,7 @@ from cachefs.store.snapshot import PAGE_BYTES, ZERO_PAGE, page_count
 
 class Changes:
     def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
+        self._views = {name: memoryview(each.reshape(-1)) for name, each in columns.items()}
         self._bytes = {name: each.reshape(-1).view(np.uint8) for name, each in columns.items()}
         self._row_bytes = {name: each.strides[0] for name, each in columns.items()}
         self._changed: dict[str, set[int]] = {name: set() for name in columns}
@@ -25,6 +26,14 @@ class Changes:
         self._taken: dict[str, set[int]] = {}
         self._lengths: dict[str, int] = {}
         self.count = 0  # of all that were ever noted
+
+    def put(self, name: str, row: int, value: int) -> None:
+        """Note and write one number. A page that is noted already has had its copy."""
+        view = self._views[name]
+        if row * view.itemsize // PAGE_BYTES not in self._changed[name]:
+            self.note(name, row)
+        self.count += 1
+        view[row] = value
 
     def note(self, name: str, row: int, count: int = 1) -> None:
         """Before these rows are written."""

@@ -60,6 +60,7 @@ class Editor:
         self._columns = columns = SimpleNamespace(**tables.writable)
         self._arrays = {name: array for name, (array, _) in self.lasting_columns().items()}
         self.changes = Changes(self._arrays)
+        self._put = self.changes.put  # in a lasting column
         self.rows = Rows(tables, self._arrays, self.changes)
         names = columns.name_heads, columns.name_links, columns.name_mask
         inodes = columns.inode_heads, columns.inode_links, columns.inode_mask
@@ -201,10 +202,13 @@ class Editor:
             self._put_all("entry_pinned", entries, pinned)
 
     def trust(self, entry: int, checked_at: float, until: float) -> None:
+        columns = self._columns
         with self._lock:
-            self._columns.checked_at[entry] = checked_at
-            self.unmark(self._columns.entry_node[entry], UNSURE)
-            self._columns.fresh_until[entry] = until
+            columns.checked_at[entry] = checked_at
+            if columns.node_flags[node := columns.entry_node[entry]] & UNSURE:
+                self.unmark(node, UNSURE)
+            fence()
+            columns.fresh_until[entry] = until
 
     def doubt(self, entry: int) -> None:
         """Have the origin asked at the entry's next use."""
@@ -412,11 +416,6 @@ class Editor:
             self._by_name.remove(self._columns.entry_hash[entry] + parent * GOLDEN, entry)
             self._put("entry_parent", entry, 0)
 
-    def _put(self, name: str, row: int, value: int) -> None:
-        """In a lasting column."""
-        self.changes.note(name, row)
-        self._tables.writable[name][row] = value
-
     def _put_all(self, name: str, rows: np.ndarray, values: np.ndarray | int) -> None:
         self.changes.note_all(name, rows)
         self._arrays[name][rows] = values
@@ -438,7 +437,8 @@ class Editor:
         self._put_bytes("node_attrs", node, NODE_ATTRS.pack(*attrs[:2], *attrs[3:7], profile))
 
     def _set_flags(self, node: int, flags: int) -> None:
-        changed = self._columns.node_flags[node] ^ flags
+        if not (changed := self._columns.node_flags[node] ^ flags):
+            return
         if changed & RETIRED:
             self.rows.revive(NODES, node)
         if changed & ~HELD:

@@ -19,6 +19,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -161,14 +162,16 @@ class Tables:
 
     def path(self, entry: int, name: bytes = b"") -> bytes:
         """Of the entry, or of `name` in it. Relative to the root, whose own path is empty."""
-        names = [name] if name else []
+        names: list[bytes | memoryview] = [name] if name else []
+        text = self.text
         with self.lock:
             while entry != ROOT:
                 if not entry:
                     raise changed_at_origin()
-                names.append(self.text_at(self.entry_name[entry]))
+                start = self.entry_name[entry] + 2
+                names.append(text[start : start + (text[start - 2] | text[start - 1] << 8)])
                 entry = self.entry_parent[entry]
-        return b"/".join(reversed(names))
+            return b"/".join(names[::-1])
 
     def children(self, folder: int) -> np.ndarray:
         return np.concatenate([np.zeros(0, int), *(rows for rows, _ in self.search(folder))])
@@ -235,6 +238,11 @@ class Tables:
         blocks = (size >> 9) + more & 0xFFFFFFFFFFFFFFFF
         return Attrs(ino, size, blocks, atime, mtime, ctime, mode, nlink, uid, gid, rdev)
 
+    def version(self, node: int) -> tuple[int, int, int]:
+        """That of its `attrs`, in a fraction of the time."""
+        fields = NODE_ATTRS.unpack_from(self.node_attrs, node * NODE_ATTRS.size)
+        return fields[1], fields[3], fields[4]
+
     def generation(self, node: int) -> int:
         """Tells the node from all others that have its row during this mount."""
         return self.turnovers[0] and self.node_generation[node]
@@ -266,7 +274,7 @@ class Tables:
             node = self.inode_links[node]
 
     def open_count(self, node: int) -> int:
-        return sum(lane[node] for lane in self._opens) & 0xFFFF
+        return sum(map(itemgetter(node), self._opens)) & 0xFFFF
 
     def are_open(self, nodes: np.ndarray) -> np.ndarray:
         return np.sum([np.asarray(lane)[nodes] for lane in self._opens], 0, np.uint16) != 0

@@ -29,7 +29,7 @@ class RecentNodes:
         return time.monotonic() - self._noted_at.get(node, -math.inf)
 
     def __contains__(self, node: int) -> bool:
-        return self.s_ago(node) < self._for_s
+        return node in self._noted_at and self.s_ago(node) < self._for_s
 
 
 class Echoes:

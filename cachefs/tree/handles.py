@@ -144,17 +144,12 @@ class Handles:
         for handle, file in list(self._writers.get(node, {}).items()):
             if handle & os.O_ACCMODE == os.O_RDWR and self._tables.has(node, DIRTY | RETIRED):
                 return file
-        held = self._held.get(node)
+        if not (held := self._held.get(node)):
+            return None
         of_any_version = of_any_version or self._origin.traits.is_local  # a disk has no such cache
         is_all_we_have = node in self._irreplaceable or self._tables.has(node, DIRTY | RETIRED)
-        if held and (
-            of_any_version
-            or is_all_we_have
-            or held.version == self._tables.attrs(node).version
-            or self._is_barred(node)
-        ):
-            return held
-        return None
+        is_current = of_any_version or held.version == self._tables.version(node)
+        return held if is_current or is_all_we_have or self._is_barred(node) else None
 
     def reach(self, node: int) -> Descriptor:
         """A descriptor of any kind for the node's file, even if it has lost its name."""
@@ -180,7 +175,7 @@ class Handles:
             is_renumbered = self._tables.inodes[node] != seen.attrs.ino
             is_another = self._versions.is_replaced(node, seen) or (is_orphan and is_renumbered)
             if node == ROOT or not is_another:  # the root is whichever folder has the origin's path
-                file.version = self._tables.attrs(node).version
+                file.version = self._tables.version(node)
                 if file.user is not None:
                     self._editor.mark(node, PRIVATE)
                 return file

@@ -7,39 +7,57 @@ at once and never nests them, which rules out deadlock.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 
 class NameLocks:
     def __init__(self) -> None:
-        self._released = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._released = threading.Condition(self._lock)
         self._held: set[Hashable] = set()
-        self._holders = 0
+        self._holders = self._waiters = 0
         self._exclusive = False
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._held
 
-    @contextlib.contextmanager
-    def hold(self, *keys: Hashable, everything: bool = False) -> Iterator[None]:
-        """False keys are ignored. Moving a folder changes many paths, so needs `everything`."""
-        wanted = {key for key in keys if key}
-        with self._released:
+    def hold(self, *keys: Hashable, everything: bool = False) -> _Hold:
+        """For `with`. False keys are ignored. Moving a folder changes many paths: `everything`."""
+        wanted = set(filter(None, keys))
+        with self._lock:
             while self._exclusive or not self._held.isdisjoint(wanted):
-                self._released.wait()
+                self._wait()
             self._held |= wanted
             self._holders += 1
             self._exclusive = everything
             while everything and self._holders > 1:
-                self._released.wait()
-        try:
-            yield
-        finally:
-            with self._released:
-                self._held -= wanted
-                self._holders -= 1
-                if everything:
-                    self._exclusive = False
+                self._wait()
+        return _Hold(self, wanted, everything)
+
+    def release(self, keys: set[Hashable], everything: bool) -> None:
+        with self._lock:
+            self._held -= keys
+            self._holders -= 1
+            if everything:
+                self._exclusive = False
+            if self._waiters:
                 self._released.notify_all()
+
+    def _wait(self) -> None:
+        self._waiters += 1
+        self._released.wait()
+        self._waiters -= 1
+
+
+class _Hold:
+    """A generator in its place would cost a twentieth of all that is spent on a small file."""
+
+    def __init__(self, locks: NameLocks, keys: set[Hashable], everything: bool) -> None:
+        self._locks, self._keys, self._everything = locks, keys, everything
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._locks.release(self._keys, self._everything)

@@ -58,27 +58,29 @@ class Tree:
         """The entry's node, or 0 if the name is gone; from the origin unless it `is_fresh`."""
         tables = self._tables
         if not self.is_fresh(entry, since):
-            entry = self.lookup(tables.entry_parent[entry], tables.name(entry), since, entry)
+            entry = self._check_name(tables.entry_parent[entry], tables.name(entry), entry, since)
         return tables.entry_node[entry]
 
     def recheck(self, entry: int) -> int:
         return self.check(entry, time.monotonic())
 
-    def lookup(self, folder: int, name: bytes, since: float | None = None, entry: int = 0) -> int:
+    def lookup(self, folder: int, name: bytes, since: float | None = None) -> int:
         """The entry for a name that exists, or 0. Absence is never remembered."""
+        with self._tables.lock:
+            if self.is_fresh(entry := self._tables.find(folder, name), since):
+                return entry
+        return self._check_name(folder, name, entry, since)
+
+    def _check_name(self, folder: int, name: bytes, entry: int, since: float | None) -> int:
+        """Unless another thread has done so by the time that this one has the name's lock."""
         tables = self._tables
         while True:
-            with tables.lock:
-                entry = entry if entry == ROOT else tables.find(folder, name)
-                node = tables.entry_node[entry]
-                if self.is_fresh(entry, since):
-                    return entry
-            with self._locks.hold((folder, name), node):
+            with self._locks.hold((folder, name), node := tables.entry_node[entry]):
                 with tables.lock:
-                    current = entry if entry == ROOT else tables.find(folder, name)
-                if tables.entry_node[current] == node:
-                    is_fresh = self.is_fresh(current, since)
-                    return current if is_fresh else self.examine(folder, name, node, since)
+                    entry = entry if entry == ROOT else tables.find(folder, name)
+                if tables.entry_node[entry] == node:
+                    is_fresh = node and self.is_fresh(entry, since)
+                    return entry if is_fresh else self.examine(folder, name, node, since)
 
     def examine(self, folder: int, name: bytes, node: int = 0, since: float | None = None) -> int:
         """Ask the origin about a name whose lock the caller holds. Returns as `lookup` does."""
@@ -101,7 +103,8 @@ class Tree:
             is_recent = abs(time.time_ns() - seen.attrs.ctime_ns) < _RECENT_NS
             if is_recent or self._origin.traits.numbers_names:
                 self._inotify.take_queued()  # or the change that made this would outdate it
-            self._readers.protect(node or self._versions.find_twin(seen), path, seen)
+            if known := node or self._versions.find_twin(seen):
+                self._readers.protect(known, path, seen)
             if self._versions.is_vouched_for(node) and not self._may_open(path):
                 self._editor.mark(node, PRIVATE)  # no comparison will meet the refusal
         with tables.lock:
@@ -123,7 +126,7 @@ class Tree:
         What gives it away is that old files have changed with it.
         """
         tables = self._tables
-        if not self._origin.root.hides_swaps or tables.attrs(root).version == seen.attrs.version:
+        if not self._origin.root.hides_swaps or tables.version(root) == seen.attrs.version:
             return False
         entries = np.flatnonzero(tables.used(tables.fresh_until, ENTRIES) > since + _LONG_TRUST_S)
         files = entries[tables.kinds(tables.nodes_of(entries)) == stat.S_IFREG]

@@ -137,17 +137,17 @@ class Versions:
         """Of a regular file that is not known to have been replaced."""
         tables = self._tables
         is_current = stat.S_ISREG(tables.modes[node]) and not tables.has(node, RETIRED)
-        moved = tables.attrs(node).version != seen.attrs.version
+        moved = tables.version(node) != seen.attrs.version
         return is_current and moved and not self.is_replaced(node, seen)
 
     def find_twin(self, seen: Seen) -> int:
         """The node that is already this file: by a hard link, or before it was moved."""
         tables, attrs = self._tables, seen.attrs
-        # Else two names of a file with one link may be two spellings, of which either can go.
-        may_share = attrs.nlink > 1 or self._origin.is_stable(attrs.ino)
         for node in () if stat.S_ISDIR(attrs.mode) else tables.with_inode(attrs.ino):
             if not self.is_same_file(tables.attrs(node), attrs):
                 continue
+            # Else two names of a file with one link may be two spellings, of which either can go.
+            may_share = attrs.nlink > 1 or self._origin.is_stable(attrs.ino)
             is_proven = self.is_surely_the_same_file(node, seen)
             if tables.has(node, RETIRED):
                 is_moved = tables.open_count(node) and tables.attrs(node).nlink
@@ -291,7 +291,7 @@ class Versions:
         """New attributes for a node, if it is dirty. Another's change outdates its pages."""
         if not self._tables.has(node, DIRTY):
             return False
-        if node not in self.written and self._tables.attrs(node).version != attrs.version:
+        if node not in self.written and self._tables.version(node) != attrs.version:
             self._invalidations.node(node)
         self.written.discard(node)
         self._editor.update(node, attrs)
