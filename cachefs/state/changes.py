@@ -17,7 +17,7 @@ from cachefs.store.snapshot import PAGE_BYTES, ZERO_PAGE, page_count
 
 class Changes:
     def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
-        self._views = {name: memoryview(each.reshape(-1)) for name, each in columns.items()}
+        self._views = {name: each.reshape(-1).data for name, each in columns.items()}
         self._bytes = {name: each.reshape(-1).view(np.uint8) for name, each in columns.items()}
         self._row_bytes = {name: each.strides[0] for name, each in columns.items()}
         self._changed: dict[str, set[int]] = {name: set() for name in columns}

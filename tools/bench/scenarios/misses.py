@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tools.bench.datasets import Files, shuffled
 from tools.bench.lab import Lab
+from tools.bench.machine import touch_memory
 from tools.bench.readers import read_epoch
 from tools.bench.results import Table
 from tools.bench.systems import (
@@ -67,6 +68,7 @@ def _fetch_rate(lab: Lab, name: str, origin: Path, dataset: Files, seed: int) ->
         else:
             copy = System(name, trial.scratch())
         os.sync()  # or this trial would pay for writing the last one's files
+        touch_memory(3 * dataset.count * dataset.file_bytes)
         start = time.perf_counter()
         mount.warm(dataset.paths(order)) if name in OURS else rclone_copy(origin, copy.root)
         seconds = time.perf_counter() - start

@@ -236,7 +236,7 @@ def _measure(
 
 def _timed(system: System, work: Callable[..., None], *arguments: object) -> float:
     system.chill()
-    touch_memory(GIB)
+    touch_memory(2 * GIB)
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start

@@ -8,6 +8,7 @@ import time
 from tools.bench import BenchError
 from tools.bench.datasets import PIECE_BYTES, noise
 from tools.bench.lab import Lab
+from tools.bench.machine import touch_memory
 from tools.bench.results import Table
 from tools.bench.systems import ENGINES, FUSEPY, ORIGIN, OURS, SSD, System
 
@@ -31,6 +32,7 @@ def checkpoint(lab: Lab) -> Table:
             system = System(name, origin.path if name == ORIGIN else lab.scratch())
         file_name = f"{name}-{repeat}.pt"
         with system:
+            touch_memory(3 * tensors * TENSOR_BYTES)  # two page caches, and the origin's RAM
             start = time.perf_counter()
             with open(system.root / file_name, "wb", buffering=0) as file:
                 for _ in range(tensors):
