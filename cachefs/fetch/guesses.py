@@ -81,11 +81,12 @@ class Guesses:
             missed = fetcher.lacking(node, read.start, read.stop)
         if tasks:
             self._workers.submit(tasks, urgent=True)
-        for zone in (tables.zone(span.start, size) for span in missed):
-            if self._is_shared and (left_bytes > 0 or fetcher.is_shared(node, zone)):
+        zones = [tables.zone(span.start, size) for span in missed]
+        for zone in zones if self._is_shared else ():
+            if left_bytes > -_TOLERATED_DEBT_BYTES or fetcher.is_shared(node, zone):
                 fetcher.bring(node, zone, demanded=True)
-            elif is_seek and self._should_fill(node):
-                self._workers.submit([functools.partial(self._fill, node, zone)], urgent=False)
+        if zones and is_seek and self._should_fill(node):
+            self._workers.submit([functools.partial(self._fill, node, zones[0])], urgent=False)
 
     def _left_bytes(self) -> int:
         before, self._charged_bytes = self._charged_bytes, self._fetcher.demanded_bytes

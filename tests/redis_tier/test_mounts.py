@@ -55,13 +55,17 @@ def test_a_second_machine_reads_no_data_from_the_origin(
         assert second.status()["shared"] == status["shared"]  # a local hit asks no server
 
 
-def test_a_stream_is_shared_whatever_the_size_of_its_reads(data, slow, server, mount, tmp_path):
-    files = {"large": random.Random(0).randbytes(9_000_000)}
-    (data / "large").write_bytes(files["large"])
+def test_streams_are_shared_whatever_the_size_of_their_reads(data, slow, server, mount, tmp_path):
+    files = make_files(data, 4, 5_000_000)
     first = mount(slow.path, "--shared", server.url)
-    with open(first / "large", "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # so requests straddle zones
-        assert b"".join(iter(lambda: file.read(100_000), b"")) == files["large"]
+
+    def stream(name):
+        with open(first / name, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # requests straddle zones
+            return b"".join(iter(lambda: file.read(100_000), b""))
+
+    with ThreadPoolExecutor(len(files)) as pool:
+        assert list(pool.map(stream, files)) == list(files.values())
     eventually(lambda: first.status()["shared"]["offered_bytes"] == size_of(files))
     with SlowOrigin(data, tmp_path / "elsewhere", latency_s=0) as elsewhere:
         read_all(mount(elsewhere.path, "--shared", server.url), files)
