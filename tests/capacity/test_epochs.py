@@ -142,7 +142,7 @@ def test_files_that_stay_open_give_way_to_another_dataset(data, slow, mount, pla
     with contextlib.ExitStack() as held:
         for name in shards:
             held.enter_context(open(fast / name, "rb", 0))
-        for epoch in range(4):
+        for epoch in range(6):  # their claim lapses in the third or the fourth
             fast.verify()
             slow.reset()
             for name in shards if reopened else ():
