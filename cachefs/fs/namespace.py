@@ -278,6 +278,8 @@ class Namespace:
         with self._held(node) if holds else contextlib.nullcontext():
             try:
                 with self._keeping_content(node if survives else 0):
+                    # Going by the count afterwards, such a hidden name would pass for a link.
+                    is_last_name = is_file and not is_linked and tables.attrs(node).nlink == 1
                     yield
             except BaseException:
                 if is_file and not survives:
@@ -285,7 +287,7 @@ class Namespace:
                 raise
             if node:
                 with tables.lock:
-                    if not survives:
+                    if is_last_name or not survives:
                         self._editor.update(node, tables.attrs(node)._replace(nlink=0))
                     self._versions.detach(entry)
 

@@ -406,3 +406,16 @@ def test_a_file_that_is_renamed_at_the_origin_keeps_its_lock_and_is_followed(sit
             file.write(b" two")
         assert is_locked(site.fast / "g", "flock")
         site.soon(lambda: os.pread(fd, 9, 0) == b"one two")
+
+
+@on("local", *NFS, "sshfs", engines=["direct"])
+def test_a_file_that_is_replaced_while_open_can_be_opened_again(site):
+    """As by an open that looked the name up just before. The origin keeps it by a hidden name."""
+    site.put_old("f", b"old")
+    with opened(site.fast / "f") as fd:
+        (site.fast / "tmp").write_bytes(b"newer")
+        os.rename(site.fast / "tmp", site.fast / "f")
+        with opened(f"/proc/self/fd/{fd}") as again:
+            assert os.read(again, 100) == b"old"
+        assert os.fstat(fd).st_nlink == 0
+    assert site.read("f") == b"newer"
