@@ -45,6 +45,8 @@ def test_5000_folders_under_a_limit_of_256_descriptors_with_flat_memory(data, mo
     files = make_files(data, 5000, 10, folders=5000)
     fast = mount(data, command=["prlimit", "--nofile=256", *COMMAND])
     assert fast.warm(files)["fetched"] == 5000
+    for name in list(files)[:500]:  # threads and buffers come with the first, whatever the number
+        assert fast.read(name) == files[name] and os.listdir((fast / name).parent)
     before = anonymous_bytes(fast)
     assert origin_bytes_for(fast, files) == 0
     assert len(walk(fast.path)) == 5000
