@@ -278,6 +278,7 @@ class Commands:
     ) -> Reply:
         usage, names, group = self._usage, fields.get("names"), fields.get("group")
         with usage.lock:
+            usage.catch_up()  # or their last opens would count as unpredicted
             plans = [
                 plan
                 for plan in usage.follower.plans

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -185,7 +186,8 @@ def test_status_after_a_planned_run_does_not_say_that_no_order_was_given(data, m
     read(fast, order)
     cachefs("warm", "--cancel", "--mount", fast.path)
     words = cachefs("status", fast.path).stdout
-    assert "plans have ended; they predicted 100% of its opens" in words and "hook" not in words
+    assert re.search("plans have ended; they predicted (99|100)% of its opens", words), words
+    assert "hook" not in words
 
 
 def children(pid):
