@@ -1,5 +1,6 @@
 """Random operations on a mount with a tiny cache, compared step by step with a plain folder."""
 
+import errno
 import mmap
 import os
 import shutil
@@ -40,6 +41,7 @@ sizes = st.builds(
     st.sampled_from([0, 1, -1, 700]),
 )
 seeds = st.integers(0, 255)
+NOT_MAPPABLE = "errno", errno.ENODEV
 
 
 def write_at(path, offset, content):
@@ -116,6 +118,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule(name=files, offset=sizes, size=sizes, seed=seeds, how=st.sampled_from([write_at, store]))
     def write_inside(self, name, offset, size, seed, how):
+        if how is store and self.top.engine == "fusepy":  # it maps no file that was just replaced
+            eventually(lambda: outcome(store, self.site.fast / name, 0, b"") != NOT_MAPPABLE)
         self.both(lambda root: how(root / name, offset, noise(size, seed)))
 
     @rule(name=files, size=sizes)
