@@ -51,7 +51,7 @@ class NameLocks:
 
 
 class _Hold:
-    """A generator in its place would cost a twentieth of all that is spent on a small file."""
+    """Not a generator, which takes more calls, as each check of a name passes through here."""
 
     def __init__(self, locks: NameLocks, keys: set[Hashable], everything: bool) -> None:
         self._locks, self._keys, self._everything = locks, keys, everything
